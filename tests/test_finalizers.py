@@ -7,7 +7,7 @@ import sys
 import threading
 import time
 import weakref
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -167,12 +167,38 @@ def values_under_the_checker():
     return int(x)
 
 
+def false_races_after_two_guards():
+    """Only the dropped branch's guards cover its reads: its origin did not allocate the inputs."""
+    origin, other, races = ds.Stream("cpu"), ds.Stream("cpu"), 0
+
+    def guard(allocations):
+        with collection_after(allocations):
+            ds.record_stream(inputs, other)
+
+    # Its thread has no profile function, whose frames would set off each collection too early.
+    older = ThreadPoolExecutor(1)
+    older.submit(int).result()
+    for allocations in range(120):
+        try:
+            with ds.check_races():
+                inputs = [torch.ones(8) for _ in range(30)]
+                origin.wait_stream(ds.current_stream("cpu"))
+                abandon(origin, torch.cat, inputs)
+                older.submit(guard, allocations).result()
+                inputs.clear()
+                torch.ones(8)
+        except ds.RaceError:
+            races += 1
+    return races
+
+
 @pytest.mark.parametrize(
     ("scene", "expected"),
     [
         ("inputs_freed_too_soon(same_stream=True)", "0"),
         ("inputs_freed_too_soon(same_stream=False)", "0"),
         ("values_under_the_checker()", "120"),
+        ("false_races_after_two_guards()", "0"),
     ],
 )
 def test_a_collection_at_any_allocation(run_python, request, scene, expected):

@@ -70,7 +70,7 @@ class Block(weakref.ref[torch.UntypedStorage]):
         #: The lane whose next allocation may get this memory, if its allocation was seen.
         self.home: Lane | None = None
         #: The lanes that the allocator waits for before that, as `record_stream` makes it.
-        self.guards: tuple[Lane, ...] = ()
+        self.guards: list[Lane] = []
         #: The node of a backward pass that made its contents.
         self.maker: Node | None = None
         self.reads: dict[Lane, Log] = {}
@@ -81,7 +81,7 @@ class Block(weakref.ref[torch.UntypedStorage]):
 
     def guard(self, lane: Lane) -> None:
         if lane not in self.guards:
-            self.guards += (lane,)
+            self.guards.append(lane)  # In place: a garbage collection may add one meanwhile.
 
     def conflict(
         self, footprint: Footprint, writes: bool, lane: Lane | None
