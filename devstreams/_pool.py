@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import gc
+import sys
 import time
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from devstreams._blocks import is_entered, keys_in_use, local
@@ -45,7 +47,11 @@ class StreamPool:
                 self.created.append(stream)
         return stream, shelf
 
-    def give_back(self, stream: Stream, shelf: Shelf) -> None:
+    def give_back(
+        self, stream: Stream, shelf: Shelf, exiting: Callable[[], bool] = sys.is_finalizing
+    ) -> None:
+        if exiting():  # This module's names may be gone.
+            return
         key = stream._key
         # Torch's own `set_stream` keeps no reference, and no other thread can see its effect.
         if self._backend.get_stream(key[1]) == key and not is_entered(key):

@@ -235,6 +235,15 @@ def test_a_collection_on_a_worker_at_exit(run_python, request):
     assert run_python(program, path=[request.path.parent]) == "[1.0]"
 
 
+def test_exit_is_quiet_while_a_stream_is_current(ds_device, run_python):
+    program = """
+        import sys, torch, devstreams as ds
+        side = ds.Stream(sys.argv[1])
+        ds.set_stream(side)
+    """
+    assert run_python(program, str(ds_device)) == ""
+
+
 def test_a_dropped_branch_leaves_a_failure_to_the_next_wait():
     origin, work, x = ds.Stream("cpu"), Collective(), torch.empty(8)
     with origin:
