@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import threading
 import weakref
@@ -18,14 +19,19 @@ Undo: TypeAlias = tuple[Callable[..., object], tuple[Any, ...]]
 # The object that was entered, and how to leave it.
 Block: TypeAlias = tuple[Any, Callable[..., object], tuple[Any, ...]]
 
+# A block that we cannot see may never go back to a stream, so only the latest few are kept for one.
+_UNSURE = 4
+
 
 class ThreadState:
     """What one thread has selected, readable from others."""
 
     def __init__(self) -> None:
         self.blocks: list[Block] = []
-        #: The key of the stream that is current outside any block, by device index and type.
+        #: The key that `set_stream` was last given, by device index and type.
         self.selected: dict[tuple[int, ...], tuple[int, ...]] = {}
+        #: Others that may be current, or come back: `fork` and torch's own calls leave no trace.
+        self.unsure: dict[tuple[int, ...], collections.deque[tuple[int, ...]]] = {}
 
 
 _states: set[weakref.ref[ThreadState]] = set()
@@ -64,8 +70,25 @@ def _remember(*key: int) -> None:
     local.selected[key[1:]] = key
 
 
+def _keep_aside(key: tuple[int, ...]) -> None:
+    keys = local.state.unsure.setdefault(key[1:], collections.deque(maxlen=_UNSURE))
+    if key not in keys:
+        keys.append(key)
+
+
 def note_selection(stream: Stream) -> None:
     """Called before `set_stream`: the innermost stream block of its backend is to undo it."""
+    key, selected = stream._key, local.selected
+    device = key[1:]
+    earlier = selected.get(device, key)
+    if earlier != key and earlier[0] and earlier != stream._get(key[1]):
+        _keep_aside(earlier)
+    if local.blocks:
+        _undo_at_exit(stream)
+    selected[device] = key
+
+
+def _undo_at_exit(stream: Stream) -> None:
     blocks, key = local.blocks, stream._key
     for position in reversed(range(len(blocks))):
         owner, undo, arguments = blocks[position]
@@ -77,7 +100,6 @@ def note_selection(stream: Stream) -> None:
             steps = ((_remember, outside), (stream._select, stream._get(key[1])), *steps)
             blocks[position] = owner, in_turn, steps
         break
-    _remember(*key)
 
 
 def leave_out_of_order(owner: object, popped: Block | None, error: object) -> None:
@@ -113,9 +135,21 @@ def _restored_by(undo: object, arguments: tuple[Any, ...]) -> Iterator[tuple[Any
         yield arguments
 
 
-def is_entered(key: tuple[int, ...]) -> bool:
-    """Whether this thread is inside a block of the stream with this key."""
-    return any(getattr(block[0], "_key", None) == key for block in local.blocks)
+def note_drop(key: tuple[int, ...], *, current: bool) -> None:
+    """Keeps a dropped stream from other threads, if this one may use it once its blocks end."""
+    for owner, undo, arguments in reversed(local.blocks):
+        if key in _restored_by(undo, arguments):
+            current = True
+        elif getattr(owner, "_key", None) == key:
+            current = False
+    if current and local.selected.get(key[1:]) != key:
+        _keep_aside(key)
+
+
+def forget_unsure(current: tuple[int, ...]) -> None:
+    """Takes it that no unseen block is open on the device whose current stream this is."""
+    if current in local.state.unsure.pop(current[1:], ()):
+        _keep_aside(current)
 
 
 def keys_in_use() -> set[tuple[Any, ...]]:
@@ -123,7 +157,7 @@ def keys_in_use() -> set[tuple[Any, ...]]:
     keys: set[tuple[Any, ...]] = set()
     for reference in list(_states):
         if (state := reference()) is not None:
-            keys.update(state.selected.copy().values())
+            keys.update(state.selected.copy().values(), *state.unsure.copy().values())
             for owner, undo, arguments in state.blocks.copy():
                 keys.add(getattr(owner, "_key", ()))
                 keys.update(_restored_by(undo, arguments))

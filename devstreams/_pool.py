@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from devstreams._blocks import is_entered, keys_in_use, local
+from devstreams._blocks import forget_unsure, keys_in_use, local, note_drop
 from devstreams._errors import DevStreamsError
 
 if TYPE_CHECKING:
@@ -54,8 +54,7 @@ class StreamPool:
             return
         key = stream._key
         # Torch's own `set_stream` keeps no reference, and no other thread can see its effect.
-        if self._backend.get_stream(key[1]) == key and not is_entered(key):
-            local.selected[key[1:]] = key
+        note_drop(key, current=self._backend.get_stream(key[1]) == key)
         shelf[key[0]] = stream
 
     def _reclaim(self, shelf: Shelf, index: int) -> Stream | None:
@@ -66,12 +65,16 @@ class StreamPool:
             gc.collect()  # Repeated, because it does nothing while another thread is collecting.
             if (stream := self._reuse(shelf, index)) is not None or late:
                 return stream
+            # Rather than fail, give up the streams that only an unseen block could go back to.
+            forget_unsure(current := self._backend.get_stream(index))
+            if current[0] == 0 and not local.blocks:
+                local.selected.pop(current[1:], None)
             time.sleep(_RECLAIM_SECONDS / 100)
 
     def _reuse(self, shelf: Shelf, index: int) -> Stream | None:
         current = self._backend.get_stream(index)
         if current[0] == 0 and not local.blocks:
-            local.selected.pop(current[1:], None)
+            forget_unsure(current)
         in_use = keys_in_use() | {current}
         with self._backend.polling():
             return _take_idle(shelf, in_use)

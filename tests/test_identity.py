@@ -110,16 +110,83 @@ def test_a_stream_current_on_another_thread_is_not_reused(ds_backend, setter, re
     assert ds.Stream() == theirs[0]
 
 
-def test_a_drop_inside_a_block_does_not_free_the_stream_outside_it(ds_backend):
-    ds.set_stream(ds.Stream())
-    try:
-        outside, owner = ds.current_stream(), ds.Stream()
-        with ds.Stream.unpack(*owner.pack()):
+@pytest.fixture(params=["with", "fork", "the vendor's with"])
+def inside(ds_backend, request):
+    """`inside(stream, fn)` calls `fn` with `stream` current, and then goes back."""
+    if request.param == "fork":
+        return lambda stream, fn: ds.fork(stream, fn).join()
+    module = ds if request.param == "with" else request.getfixturevalue("vendor")
+
+    def inside(stream, fn):
+        with module.stream(stream):
+            return fn()
+
+    return inside
+
+
+@pytest.fixture(params=["our set_stream", "the vendor's set_stream"])
+def set_stream(ds_backend, request):
+    module = ds if request.param == "our set_stream" else request.getfixturevalue("vendor")
+    return module.set_stream
+
+
+def on_a_new_thread(fn):
+    """It is outside the block that `ds_backend` opens, and what it selects ends with it."""
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(fn).result()
+
+
+def frees_the_current_stream(program):
+    def run():
+        program()
+        return ds.current_stream() in on_a_new_thread(lambda: [ds.Stream() for _ in range(4)])
+
+    return on_a_new_thread(run)
+
+
+def test_a_drop_inside_a_block_does_not_free_the_stream_outside_it(set_stream, inside):
+    def program():
+        set_stream(ds.Stream())
+        owners = [ds.Stream()]
+        inside(ds.Stream.unpack(*owners[0].pack()), owners.clear)
+
+    assert not frees_the_current_stream(program)
+
+
+def test_a_selection_inside_a_block_does_not_free_the_stream_outside_it(set_stream, inside):
+    def program():
+        set_stream(ds.Stream())
+        inside(ds.Stream(), lambda: ds.set_stream(ds.default_stream()))
+
+    assert not frees_the_current_stream(program)
+
+
+def test_a_block_of_the_default_stream_does_not_free_the_stream_outside_it(inside):
+    def program():
+        ds.set_stream(ds.Stream())
+        assert inside(ds.default_stream(), ds.Stream) != ds.current_stream()
+
+    assert not frees_the_current_stream(program)
+
+
+@pytest.mark.parametrize("block", [ds.current_stream, ds.default_stream])
+def test_a_stream_that_a_block_goes_back_to_is_not_reused(set_stream, block):
+    def program():
+        owner = ds.Stream()
+        set_stream(owner)
+        with block():
             del owner
-        with ThreadPoolExecutor(1) as pool:
-            assert outside not in pool.submit(lambda: [ds.Stream(), ds.Stream()]).result()
-    finally:
-        ds.set_stream(ds.default_stream())
+
+    assert not frees_the_current_stream(program)
+
+
+def test_streams_that_were_set_in_turn_are_reused(set_stream):
+    def program():
+        for _ in range(100):
+            set_stream(ds.Stream())
+            yield ds.current_stream()
+
+    assert len(on_a_new_thread(lambda: set(program()))) <= 5
 
 
 def test_a_weak_reference_to_a_dropped_stream_is_safe(ds_backend):

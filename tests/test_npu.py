@@ -82,6 +82,20 @@ def test_a_loop_that_drops_busy_streams_outlasts_the_pool():
 
 
 @on_npu
+def test_a_small_pool_gets_back_the_streams_that_were_once_current(run_python):
+    program = """
+        import torch, devstreams as ds
+        from devstreams.backends.npu import NpuStream
+        for _ in range(6):
+            torch.npu.set_stream(NpuStream(is_sync_launch=True))
+        ds.set_stream(NpuStream(is_sync_launch=True))
+        torch.npu.set_stream(torch.npu.default_stream())
+        print(len({NpuStream(is_sync_launch=True) for _ in range(4)}))
+    """
+    assert run_python(program) == "4"
+
+
+@on_npu
 def test_a_smaller_pool_is_measured_and_not_assumed(run_python):
     program = """
         import devstreams as ds
