@@ -91,6 +91,16 @@ class Event(torch.Event):
         self._finished = -1
         return self
 
+    @classmethod
+    def _past(cls, stream: Stream) -> Self:
+        """An event for work on `stream` that the host has seen end, which needs no driver."""
+        backend, index = stream._backend, stream._key[1]
+        self = _allocate(cls, backend.devices[index])
+        self._backend, self._stream, self._index = backend, stream._shared, index
+        self._held, self._captured = None, False
+        self._serial = self._finished = next(_serials)
+        return self
+
     @property
     def device(self) -> torch.device:  # type: ignore[override]
         if self._index is not None:

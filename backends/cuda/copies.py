@@ -122,6 +122,7 @@ class _GpuEngine(CopyEngine):
             for name, constant in self.api.constants.items()
             if name in ("invalid", "invalid_pitch", "unsupported")
         }
+        self._mapped = driver.bare(self.api.functions["mapped"], keep_gil=True)
         self._pointer = self.api.functions["mapped"].argtypes[0]._type_
         self._one_device = len(backend.devices) == 1
         self.limits = Limits(
@@ -150,7 +151,10 @@ class _GpuEngine(CopyEngine):
 
     def mapped(self, stream: Any, address: int) -> int | None:
         found = self._pointer()
-        return found.value if self._call("mapped", stream, byref(found), address, 0) else None
+        # Directly first, since `_call` takes twice as long.
+        known = self._one_device and not self._mapped(byref(found), c_void_p(address), 0)
+        known = known or self._call("mapped", stream, byref(found), address, 0)
+        return found.value if known else None
 
     def _batch(self, stream: Any, arrays: tuple[Integers, ...], *rest: object) -> bool:
         if stream._capturing():  # A graph has no node for it.

@@ -13,7 +13,7 @@ import torch
 from devstreams._copies import dma, methods, staging
 from devstreams._copies.caches import Caches, of_caches
 from devstreams._copies.costs import are_columns
-from devstreams._copies.engine import D2D, H2D, H2H, Integers
+from devstreams._copies.engine import D2D, D2H, H2D, H2H, Integers
 from devstreams._copies.geometry import recall
 from devstreams._copies.indices import runs
 from devstreams._copies.kernel import indexed_kernel
@@ -82,11 +82,11 @@ def _kernel(route: BlockRoute, job: _Job) -> bool:
     count = len(to)
     table = Table.take(route.engine, stream, to, source)
     try:
-        address = table.mapped
+        address = table.mapped()
         far = count * route.block_bytes > _NEAR_TABLE_BYTES and not stream._capturing()
         if far or address is None:
             with methods.selected(stream):
-                address = table.upload(stream, count).data_ptr()
+                address = table.upload(stream).data_ptr()
         return route.launch(stream, dst.data_ptr(), src.data_ptr(), address, count)
     finally:
         table.give_back(stream)
@@ -124,6 +124,8 @@ def _looped(route: BlockRoute, job: _Job) -> bool:
             if not route.send_one(stream, dst_start + i * dst_step, src_start + j * src_step):
                 break
         else:
+            if single.blocks and route.kind == D2H:
+                methods.wait_for(stream)
             return True
     plan = single.plan
     if plan.methods[0] == "torch" and plan.content is Content.BYTES and not single.blocks:
@@ -172,7 +174,7 @@ def _torch(route: BlockRoute, job: _Job) -> bool:
         if kind == D2D:
             table = Table.take(route.engine, stream, to, source)
             try:
-                written, read = table.upload(stream, count)[: 2 * count].long().view(2, count)
+                written, read = table.upload(stream)[: 2 * count].long().view(2, count)
             finally:
                 table.give_back(stream)
         else:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import array
+import contextlib
 from collections.abc import Sequence
 from typing import Any, TypeAlias, cast
 
@@ -28,6 +29,9 @@ def _from_sequence(name: str, index: Sequence[Any]) -> Integers:
     if len(index) and getattr(index[0], "dtype", type(index[0])) in (bool, torch.bool):
         raise TypeError(f"{name} must hold integers, but it is a mask")
     try:
+        if len(index) > 8 * _FEW:  # Unsigned entries are twice as quick to fill.
+            with contextlib.suppress(OverflowError):
+                return np.array(array.array("I", index), _INT64)
         return np.frombuffer(array.array("q", index), _INT64)
     except TypeError as error:
         raise TypeError(f"{name} must hold integers: {error}") from None
@@ -80,7 +84,8 @@ def _distinct(index: Integers, length: int) -> bool:
     if len(index) <= _FEW:
         return len(set(index.tolist())) == len(index)
     if length > _SPARSE * len(index):
-        return bool(np.diff(np.sort(index)).all())
+        ordered = np.sort(index)
+        return not np.count_nonzero(ordered[1:] == ordered[:-1])
     marks = np.zeros(length, np.bool_)
     marks[index] = True
     return bool(np.count_nonzero(marks) == len(index))

@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 # 16 warps are within a block's limit of 1,024 threads where a warp has 64.
 _WARPS = 16
 _STEP = 2048
+# A copy this brief waits on the link's latency, and is over before it slows other kernels.
+_BRIEF_STEPS, _BRIEF_GRID = 32, 16
 # Memory is pinned in whole pages, of at least this size.
 _PAGE = 4096
 
@@ -40,7 +42,9 @@ class _Launch(NamedTuple):
 
     def queue(self, function: Function, stream: Stream, words: int, *pointers: int) -> None:
         dst, src, dst_table, src_table = pointers
-        grid = min(-(-words // _STEP), self.most_programs), 1, 1
+        steps = -(-words // _STEP)
+        most = self.most_programs if steps > _BRIEF_STEPS else max(self.most_programs, _BRIEF_GRID)
+        grid = min(steps, most), 1, 1
         for to, source in addresses(self.looped, dst, src) if self.looped else ((dst, src),):
             values = to, source, dst_table, src_table, words, *self.arguments
             function.launch(stream, grid, values)

@@ -11,7 +11,7 @@ from typing import TypeAlias
 import torch
 
 from devstreams._copies import dma, planner, staging
-from devstreams._copies.engine import D2D, H2D, H2H, CopyEngine
+from devstreams._copies.engine import D2D, D2H, H2D, H2H, CopyEngine
 from devstreams._copies.geometry import geometry
 from devstreams._copies.kernel import kernel
 from devstreams._copies.layout import WIDEST_WORD, link_layout, packing
@@ -75,7 +75,7 @@ def bind(engine: CopyEngine, plan: Plan, itemsize: int | None) -> Work:
     """Without an `itemsize`, the tensors will only say where the plan's layout starts."""
     name, waits, send = plan.methods[0], plan.blocks, sender(engine, plan)
     word = _word(engine, plan, itemsize)
-    queued = is_queued(engine, plan)
+    queued, arrives = is_queued(engine, plan), waits and plan.kind == D2H
     as_it_is = name == "torch" and plan.content is Content.BYTES and not word
 
     def work(stream: Stream, dst: torch.Tensor, src: torch.Tensor) -> None:
@@ -83,7 +83,7 @@ def bind(engine: CopyEngine, plan: Plan, itemsize: int | None) -> Work:
             wait_for(stream)
         if send is not None:
             if send(stream, dst.data_ptr(), src.data_ptr()):
-                return
+                return wait_for(stream) if arrives else None
         elif as_it_is and stream._get(-1) == stream._key:
             dst.copy_(src, queued)
             return

@@ -32,9 +32,12 @@ class Route:
         self.engine, self.plan, self.run = engine, plan, run
         self.kind, self.blocks, first = plan.kind, plan.blocks, plan.methods[0]
         #: Whether the device may use the host's side after the call. A driver does not promise to
-        #: be done with pageable memory, and is not where only part of a storage is pinned.
+        #: be done with pageable memory, and is not where only part of a storage is pinned. A
+        #: download that has waited for the stream waits for its own end too.
         self.holds_host = plan.reachable or (
-            first != "staged" and (first != "torch" or methods.is_queued(engine, plan))
+            self.kind == H2D
+            and first != "staged"
+            and (first != "torch" or methods.is_queued(engine, plan))
         )
         #: What `run` tries first, if that needs no tensors and no wait, and is seldom refused.
         self.send = None if plan.blocks or first == "batched" else send

@@ -97,9 +97,9 @@ def shortcut(
         if send is None or not send(target, to, source):
             work(target, dst, src)
         _increment_version((dst,))
+        if kind == D2H and route.blocks:
+            return backend.event_class._past(target)  # It has arrived.
         done = backend.event_class._after(target)
-        if kind == D2H and not route.holds_host:
-            return done  # It has arrived.
         # The host's side, and an imported storage, are unknown to the allocator.
         if kind != D2H and backend.owns(written):
             engine.record_stream(dst, target)

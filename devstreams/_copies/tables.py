@@ -16,11 +16,15 @@ from devstreams._stream import Stream
 
 # Of each size, a power of two, this many tables are kept. That is 32 MiB at most.
 _KEPT, _LEAST_ENTRIES, _MOST_KEPT_ENTRIES = 4, 1 << 10, 1 << 20
+# An event costs a short list more than its indices do. So lists of up to this many entries follow
+# one another in their stream's table, each in cache lines of its own, and the last has the event.
+_SHORT_ENTRIES, _LINE_ENTRIES = 256, 32
 
 _idle: dict[tuple[object, ...], collections.deque[Table]] = collections.defaultdict(
     collections.deque
 )
-# Tables that were not given back stay here, since a kernel would take the next owner's bytes for
+_open: dict[tuple[object, ...], Table] = {}
+# Tables that are not idle stay here, since a kernel would take the next owner's bytes for
 # indices. Ctrl-C can leave one. So does a graph, and nothing says when that is destroyed.
 _lent: set[Table] = set()
 
@@ -36,13 +40,25 @@ class Table:
         self._uploaded: torch.Tensor | None = None
         self._busy: Event | None = None
         self._key: tuple[object, ...] = (engine, stream._key[1], entries)
-        self.mapped = engine.mapped(stream, self._pinned.data_ptr())
+        self._mapped = engine.mapped(stream, self._pinned.data_ptr())
+        # The entries that hold the latest lists.
+        self._start = self._end = 0
 
     @classmethod
     def take(cls, engine: CopyEngine, stream: Stream, to: Integers, source: Integers) -> Table:
         """A table of these lists. The caller gives it back once its work is queued."""
         count = len(to)
-        entries = max(_LEAST_ENTRIES, 1 << (2 * count - 1).bit_length())
+        table = _open.pop((engine, stream._key), None) if 2 * count <= _SHORT_ENTRIES else None
+        if table is None:
+            table = cls._empty(engine, stream, 2 * count)
+        table._start = start = table._end + -table._end % _LINE_ENTRIES
+        table._end = end = start + 2 * count
+        table._array[start : start + count], table._array[start + count : end] = to, source
+        return table
+
+    @classmethod
+    def _empty(cls, engine: CopyEngine, stream: Stream, least: int) -> Table:
+        entries = max(_LEAST_ENTRIES, 1 << (least - 1).bit_length())
         idle = _idle[engine, stream._key[1], entries]
         with engine.backend.polling():  # A query or an allocation would break a capture otherwise.
             try:
@@ -53,19 +69,28 @@ class Table:
                 idle.appendleft(table)
                 table = cls(engine, stream, entries)
         _lent.add(table)
-        table._array[:count], table._array[count : 2 * count] = to, source
+        table._end = 0
         return table
 
-    def upload(self, stream: Stream, count: int) -> torch.Tensor:
-        """The table on the device. `stream` must be current, so that it allocates."""
+    def mapped(self) -> int | None:
+        """Where a kernel finds the lists in the host's memory, if it can."""
+        return None if self._mapped is None else self._mapped + 4 * self._start
+
+    def upload(self, stream: Stream) -> torch.Tensor:
+        """Device memory that starts with the lists. `stream` must be current, to allocate it."""
         if self._uploaded is None:
             self._uploaded = torch.empty_like(self._pinned, device=stream.device)
-        self._engine.linear(
-            stream, H2D, self._uploaded.data_ptr(), self._pinned.data_ptr(), 8 * count
-        )
+        lists, nbytes = self._pinned.data_ptr() + 4 * self._start, 4 * (self._end - self._start)
+        self._engine.linear(stream, H2D, self._uploaded.data_ptr(), lists, nbytes)
         return self._uploaded
 
     def give_back(self, stream: Stream) -> None:
+        if (
+            self._end + _SHORT_ENTRIES <= _LEAST_ENTRIES
+            and not stream._capturing()
+            and _open.setdefault((self._engine, stream._key), self) is self
+        ):
+            return
         self._busy = busy = stream._backend.event_class._after(stream, self._busy)
         idle = _idle[self._key]
         if busy._captured:

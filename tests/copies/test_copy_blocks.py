@@ -193,6 +193,74 @@ def test_a_graph_keeps_its_indices(put, capture, size):
         assert torch.equal(dst.cpu(), src[order])
 
 
+@pytest.mark.parametrize("place", ["pinned", "device"])
+def test_many_queued_lists_each_keep_their_indices(put, place, each_method, ds_stream, stalled):
+    rng, values = random.Random(0), put.noise(200, 64)
+    dst, src = put("device", put.noise(60, 200, 64, seed=1)), put(place, values)
+    expected, streams = dst.cpu().clone(), (ds_stream, ds.Stream(ds_stream.device))
+    for method, queue in each_method(dst[0], src, [0, 1], [0, 1]):
+        if method == "looped":  # It has no table, and would fill the driver's queue.
+            continue
+        stalled(queue)
+        stall(streams[1], 0.05)
+        expected[0, :2] = values[:2]
+        for layer in range(1, 60):
+            count = rng.choice([1, 15, 16, 17, 80, 128, 129, 200])
+            to, source = rng.sample(range(200), count), rng.choices(range(200), k=count)
+            ds.copy_blocks(dst[layer], src, to, source, stream=rng.choice(streams), method=method)
+            expected[layer, to] = values[source]
+        ds.as_stream_list(streams).synchronize()
+        assert torch.equal(dst.cpu(), expected), method
+
+
+def test_a_graph_keeps_its_indices_among_many_short_lists(put, capture, ds_stream):
+    order = list(range(39, -1, -1))
+    src, dst = put("pinned", put.noise(40, 64)), put("device", put.noise(40, 64, seed=1))
+    with ds_stream:
+        ds.copy_blocks(dst, src, range(40), range(40)).synchronize()
+    with capture() as graph:
+        ds.copy_blocks(dst, src, range(40), order, stream=ds_stream).wait()
+    for _ in range(100):
+        ds.copy_blocks(dst, src, range(40), range(40), stream=ds_stream).synchronize()
+    graph.replay()
+    assert torch.equal(dst.cpu(), src[order])
+
+
+@pytest.mark.parametrize(
+    ("last", "error", "message"),
+    [
+        (-1, IndexError, r"src_index\[999\] is -1,"),
+        (1 << 32, IndexError, rf"src_index\[999\] is {1 << 32},"),
+        (1 << 63, IndexError, "more than 64 bits"),
+        (1.0, TypeError, "must hold integers"),
+    ],
+)
+def test_the_end_of_a_long_list_is_checked(put, last, error, message):
+    dst, src = put("device", torch.zeros(1000, 4)), put("pinned", torch.ones(1000, 4))
+    with pytest.raises(error, match=message):
+        ds.copy_blocks(dst, src, range(1000), [*range(999), last])
+    assert not dst.cpu().any()
+
+
+@pytest.mark.parametrize("last", [7, 99_999])
+def test_a_repeat_is_found_in_a_cache_far_longer_than_the_list(put, last):
+    dst, src = put("device", torch.zeros(100_000, 1)), put("pinned", torch.ones(81, 1))
+    to = [99_999, *range(79)]
+    with pytest.raises(ValueError, match=f"names block {last} more than once"):
+        ds.copy_blocks(dst, src, [*to, last], range(81))
+    ds.copy_blocks(dst, src, [*to, 500], range(81)).synchronize()
+    assert dst.cpu().flatten().nonzero().flatten().tolist() == sorted([*to, 500])
+
+
+@pytest.mark.ds_backends("cuda", "rocm", "npu")
+def test_the_event_of_an_empty_download_still_follows_the_stream(put, ds_stream):
+    dst, src = put("pageable", torch.zeros(4, 4)), put("device", torch.ones(4, 4))
+    with ds_stream:
+        ds.copy_blocks(dst, src, [0], [0])
+        stall(ds_stream, 0.2)
+        assert not ds.copy_blocks(dst, src, [], []).query()
+
+
 def test_dtypes_are_converted(put, places):
     values = put.noise(6, 16).float()
     dst = put(places[0], torch.zeros(6, 16, dtype=torch.float16))

@@ -82,6 +82,29 @@ def test_a_pageable_copy_says_that_it_blocks(put, ds_stream):
     assert torch.equal(dst, src.cpu())
 
 
+@each_shape
+def test_a_repeated_pageable_download_has_arrived_and_its_event_works(put, ds_stream, pick):
+    other, called = ds.Stream(ds_stream.device), threading.Event()
+    for seed in (0, 1):
+        values = put.noise(32, 128, seed=seed)
+        dst, src = zeros(), put("device", values)
+        with ds_stream:
+            stall(ds_stream, 0.02)
+            done = ds.copy(pick(dst), pick(src))
+        assert torch.equal(pick(dst), pick(values))
+    assert done.query()
+    assert done.device == ds_stream.device
+    done.synchronize(timeout=0)
+    other.wait_event(done)
+    done.add_done_callback(lambda event: called.set())
+    assert called.wait(5)
+    stall(other, 0.2)
+    done.record(other)
+    assert not done.query()
+    done.synchronize()
+    assert other.query()
+
+
 @pytest.mark.parametrize("place", ["pinned", "device"])
 @pytest.mark.parametrize("selected", [False, True])
 def test_a_dropped_source_is_not_reused(put, ds_stream, stalled, place, selected):
