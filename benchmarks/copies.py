@@ -131,15 +131,17 @@ def contiguous(bench):
 
 def first_times(bench):
     print("\nPinned rows of 256 B up, in a shape that is new and then in the same again")
-    times = {"new": [], "again": []}
-    for height in range(100, 400):
-        dst, src = bench.rows(UP, 256, 768, height)
-        for seen in times.values():
-            start = perf_counter()
-            ds.copy(dst, src)
-            torch.cuda.synchronize()
-            seen.append(perf_counter() - start)
-    print(", ".join(f"{name} {median(seen) * 1e6:.0f} us" for name, seen in times.items()))
+    for case, pitch in (("contiguous", 256), ("strided", 768)):
+        times = {"new": [], "again": []}
+        for height in range(100, 400):
+            dst, src = bench.rows(UP, 256, pitch, height)
+            for seen in times.values():
+                start = perf_counter()
+                ds.copy(dst, src)
+                torch.cuda.synchronize()
+                seen.append(perf_counter() - start)
+        shown = (f"{name} {median(seen) * 1e6:.0f} us" for name, seen in times.items())
+        print(f"{case:11}", ", ".join(shown))
 
 
 def product_lasting(time, repeats=1):

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 _QUANTIZED = (torch.qint8, torch.quint8, torch.qint32, torch.quint4x2, torch.quint2x4)
 _ORDINARY = (torch.Tensor, torch.nn.Parameter)
 _MOST_KNOWN = 4096
+_EMPTY = Layout(0)
 
 
 @dataclass(slots=True, eq=False)
@@ -41,12 +42,18 @@ class Geometry:
     src_size: int
     #: Whether the tensors only say where the layout starts.
     anchors: bool = False
+    #: Whether it is one run of plain bytes with a device on a side, which needs no planning.
+    flat: bool = False
     #: It has a bit set wherever an offset has that will be added to either address.
     offsets: int = 0
     #: The routes made so far, by the facts that vary from call to call.
     routes: dict[tuple[object, ...], Route] = field(default_factory=dict)
     #: Those that `shortcut` can take, by backend, reachability and alignment.
     shortcuts: dict[tuple[object, ...], Route] = field(default_factory=dict)
+
+    def allows_shortcut(self, content: Content) -> bool:
+        plain = content is Content.BYTES and not self.is_complex
+        return plain and self.kind != H2H and self.layout.width > 0
 
 
 G = TypeVar("G", bound=Geometry)
@@ -73,6 +80,27 @@ def _broadcast(shape: tuple[int, ...], strides: tuple[int, ...], to: tuple[int, 
     return [*[0] * added, *kept]
 
 
+def _unsized(
+    dst_dtype: torch.dtype,
+    dst_device: torch.device,
+    src_dtype: torch.dtype,
+    src_device: torch.device,
+) -> Geometry:
+    """All but the layout and the spans."""
+    kind, device_type, device_index = direction(dst_device, src_device)
+    content = Content.BYTES if dst_dtype is src_dtype else Content.CONVERTED
+    if kind == D2D and dst_device != src_device:
+        content = Content.OPAQUE
+    if dst_dtype in _QUANTIZED or src_dtype in _QUANTIZED:
+        content = Content.TRACKED
+    return Geometry(
+        _EMPTY, kind, content, device_type, device_index, 0, 0,
+        one_device=dst_device == src_device,
+        is_complex=dst_dtype.is_complex or src_dtype.is_complex,
+        dst_size=dst_dtype.itemsize, src_size=src_dtype.itemsize,
+    )  # fmt: skip
+
+
 def geometry(
     shape: tuple[int, ...],
     dst_strides: tuple[int, ...],
@@ -83,30 +111,21 @@ def geometry(
     src_dtype: torch.dtype,
     src_device: torch.device,
 ) -> Geometry:
-    kind, device_type, device_index = direction(dst_device, src_device)
+    found = _unsized(dst_dtype, dst_device, src_dtype, src_device)
+    upload = found.kind == H2D
     broadcast = _broadcast(src_shape, src_strides, shape)
     if 0 not in shape and repeats(shape, dst_strides):
         raise ValueError(
             f"dst overlaps itself, as an expanded tensor does: it has shape {tuple(shape)} and "
             f"strides {dst_strides}"
         )
-    content = Content.BYTES if dst_dtype is src_dtype else Content.CONVERTED
-    if kind == D2D and dst_device != src_device:
-        content = Content.OPAQUE
-    if dst_dtype in _QUANTIZED or src_dtype in _QUANTIZED:
-        content = Content.TRACKED
     # Where the dtypes differ, the host's is the one that crosses the link.
-    size = (src_dtype if kind == H2D else dst_dtype).itemsize
+    size = found.src_size if upload else found.dst_size
     axes = zip(shape, dst_strides, broadcast, strict=True)
-    layout = merged(size, (Axis(n, d * size, s * size) for n, d, s in axes), by_src=kind == H2D)
-    dst_span = span(shape, dst_strides) * dst_dtype.itemsize
-    src_span = span(shape, broadcast) * src_dtype.itemsize
-    return Geometry(
-        layout, kind, content, device_type, device_index, dst_span, src_span,
-        one_device=dst_device == src_device,
-        is_complex=dst_dtype.is_complex or src_dtype.is_complex,
-        dst_size=dst_dtype.itemsize, src_size=src_dtype.itemsize,
-    )  # fmt: skip
+    found.layout = merged(size, (Axis(n, d * size, s * size) for n, d, s in axes), by_src=upload)
+    found.dst_span = span(shape, dst_strides) * found.dst_size
+    found.src_span = span(shape, broadcast) * found.src_size
+    return found
 
 
 def content_for(dst: torch.Tensor, src: torch.Tensor, content: Content) -> Content:
@@ -115,11 +134,19 @@ def content_for(dst: torch.Tensor, src: torch.Tensor, content: Content) -> Conte
 
 
 def of_views(dst: torch.Tensor, src: torch.Tensor) -> Geometry:
-    found = geometry(
-        dst.shape, dst.stride(), dst.dtype, dst.device,
-        src.shape, src.stride(), src.dtype, src.device,
-    )  # fmt: skip
+    """Contiguous tensors skip the arithmetic, since a server's lengths differ on every call."""
+    shape, dtype = dst.shape, dst.dtype
+    if shape == src.shape and dtype is src.dtype and dst.is_contiguous() and src.is_contiguous():
+        found = _unsized(dtype, dst.device, dtype, src.device)
+        found.dst_span = found.src_span = nbytes = shape.numel() * found.dst_size
+        found.layout = Layout(nbytes)
+    else:
+        found = geometry(
+            shape, dst.stride(), dtype, dst.device,
+            src.shape, src.stride(), src.dtype, src.device,
+        )  # fmt: skip
     found.content = content_for(dst, src, found.content)
+    found.flat = not found.layout.axes and found.allows_shortcut(found.content)
     return found
 
 

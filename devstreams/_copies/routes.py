@@ -9,7 +9,7 @@ import torch
 from devstreams._backend import Backend
 from devstreams._copies import checks, methods, planner
 from devstreams._copies.dma import Send
-from devstreams._copies.engine import D2D, D2H, H2D, H2H, CopyEngine
+from devstreams._copies.engine import D2D, D2H, H2D, CopyEngine
 from devstreams._copies.geometry import Geometry
 from devstreams._copies.layout import WIDEST_WORD
 from devstreams._copies.planner import Content, Plan
@@ -53,6 +53,15 @@ def route_of(engine: CopyEngine, plan: Plan, geometry: Geometry) -> Route:
     return Route(engine, plan, run, plan.layout.nbytes, methods.sender(engine, plan))
 
 
+def flat_route(geometry: Geometry, backend: Backend) -> Route | None:
+    """What the planner would choose for a flat copy of memory that the device can reach."""
+    engine = backend.copy_engine()
+    if geometry.kind not in engine.limits.linear:
+        return None
+    plan = Plan(("contiguous",), frozenset(), geometry.layout, geometry.kind, 1, _BYTES)
+    return route_of(engine, plan, geometry)
+
+
 def route_for(
     geometry: Geometry, backend: Backend, dst: torch.Tensor, src: torch.Tensor, content: Content
 ) -> Route:
@@ -85,7 +94,7 @@ def route_for(
         reachable = reachable or (kind != D2D and not layout.width)
         plan = planner.plan(layout, kind, key[-1], content, engine.limits, reachable=reachable)
         route = geometry.routes[key] = route_of(engine, plan, geometry)
-        if content is _BYTES and kind != H2H and layout.width and not geometry.is_complex:
+        if geometry.allows_shortcut(content):
             geometry.shortcuts[backend, reachable, key[-1]] = route
     return route
 

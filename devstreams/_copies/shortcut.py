@@ -1,4 +1,4 @@
-"""The quick way for a copy like an earlier one, of plain bytes, to or from or within a device.
+"""The quick way for a copy of plain bytes with a device, if it is flat or like an earlier one.
 
 A small copy is all set-up. This takes the steps of `route_for` and `queue` in one function, in two
 thirds of their time. Whatever is unusual or wrong, it leaves to them.
@@ -19,7 +19,7 @@ from devstreams._copies.engine import D2D, D2H, H2D
 from devstreams._copies.geometry import Geometry
 from devstreams._copies.layout import WIDEST_WORD
 from devstreams._copies.methods import Work
-from devstreams._copies.routes import Route
+from devstreams._copies.routes import Route, flat_route
 from devstreams._event import Event
 from devstreams._lifetime import protect
 from devstreams._monitor import monitor
@@ -39,7 +39,7 @@ def shortcut(
 ) -> Event | None:
     """None if nothing was done. `refine` may raise, or gives the route and the work to run."""
     if (
-        not known.shortcuts
+        not (known.shortcuts or known.flat)
         or observers
         or ((dst.requires_grad or src.requires_grad) and torch.is_grad_enabled())
         or (dst.is_inference() and not torch.is_inference_mode_enabled())
@@ -69,9 +69,12 @@ def shortcut(
         backend = _registry.named(known.device_type)
     reachable = kind == D2D or backend.is_pinned(src if kind == H2D else dst)
     offsets = (to | source | dst_start | src_start | known.offsets) % WIDEST_WORD
-    route = known.shortcuts.get((backend, reachable, offsets & -offsets or WIDEST_WORD))
+    facts = backend, reachable, offsets & -offsets or WIDEST_WORD
+    route = known.shortcuts.get(facts)
     if route is None:
-        return None
+        if not (known.flat and reachable) or (route := flat_route(known, backend)) is None:
+            return None
+        known.shortcuts[facts] = route
     engine = route.engine
     if engine.is_plain is not None and not (is_plain(engine, dst) and is_plain(engine, src)):
         return None

@@ -227,6 +227,18 @@ def test_a_functional_tensor_is_not_taken_for_memory(put, ds_stream):
     assert torch.func.functionalize(fill)(put("device", torch.zeros(4))).cpu().all()
 
 
+def test_every_length_of_one_buffer_is_copied_and_no_more(put, places, ds_stream):
+    values = put.noise(300, 6).view(torch.int16)
+    dst, src = put(places[0], torch.zeros_like(values)), put(places[1], values)
+    for length in range(1, 300, 7):
+        stream = ds_stream if length % 2 else None
+        ds.copy(dst[1 : length + 1], src[:length], stream=stream).synchronize()
+        arrived = dst.cpu()
+        assert torch.equal(arrived[1 : length + 1], values[:length])
+        assert not arrived[0].any()
+        assert not arrived[length + 1 :].any()
+
+
 def test_columns_of_one_matrix_do_not_overlap(put, each_method):
     values = put.noise(9, 8)
     matrix = put("device", values)
