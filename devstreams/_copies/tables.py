@@ -43,14 +43,18 @@ class Table:
         self._mapped = engine.mapped(stream, self._pinned.data_ptr())
         # The entries that hold the latest lists.
         self._start = self._end = 0
+        self._shares = False
 
     @classmethod
     def take(cls, engine: CopyEngine, stream: Stream, to: Integers, source: Integers) -> Table:
         """A table of these lists. The caller gives it back once its work is queued."""
         count = len(to)
-        table = _open.pop((engine, stream._key), None) if 2 * count <= _SHORT_ENTRIES else None
+        # A graph shares nothing, since it is replayed on any stream.
+        shares = 2 * count <= _SHORT_ENTRIES and not stream._capturing()
+        table = _open.pop((engine, stream._key), None) if shares else None
         if table is None:
             table = cls._empty(engine, stream, 2 * count)
+        table._shares = shares
         table._start = start = table._end + -table._end % _LINE_ENTRIES
         table._end = end = start + 2 * count
         table._array[start : start + count], table._array[start + count : end] = to, source
@@ -86,8 +90,8 @@ class Table:
 
     def give_back(self, stream: Stream) -> None:
         if (
-            self._end + _SHORT_ENTRIES <= _LEAST_ENTRIES
-            and not stream._capturing()
+            self._shares
+            and self._end + _SHORT_ENTRIES <= _LEAST_ENTRIES
             and _open.setdefault((self._engine, stream._key), self) is self
         ):
             return
