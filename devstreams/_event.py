@@ -55,6 +55,8 @@ class Event(torch.Event):
     # Torch's `elapsed_time` refuses subclasses, so a plain event beside this one keeps the time.
     _clock: Any = None
     _watches: set[Watch] | None = None
+    # Whether `_past` made it.
+    _lazy = False
 
     @eager
     def __new__(cls, device: DeviceLike = None, enable_timing: bool = False) -> Self:
@@ -97,9 +99,16 @@ class Event(torch.Event):
         backend, index = stream._backend, stream._key[1]
         self = _allocate(cls, backend.devices[index])
         self._backend, self._stream, self._index = backend, stream._shared, index
-        self._held, self._captured = None, False
+        self._held, self._captured, self._lazy = None, False, True
         self._serial = self._finished = next(_serials)
         return self
+
+    @property
+    def event_id(self) -> int:  # type: ignore[override]
+        """The native handle, as in torch."""
+        if self._lazy and not super().event_id and not (stream := self._recorded_on())._capturing():
+            stream._record(self)
+        return super().event_id
 
     @property
     def device(self) -> torch.device:  # type: ignore[override]

@@ -98,6 +98,7 @@ def test_a_repeated_pageable_download_has_arrived_and_its_event_works(put, ds_st
     other.wait_event(done)
     done.add_done_callback(lambda event: called.set())
     assert called.wait(5)
+    assert done.event_id or done.device.type == "cpu"
     stall(other, 0.2)
     done.record(other)
     assert not done.query()
