@@ -42,6 +42,8 @@ def content_of(geometry: Geometry, dst: torch.Tensor, src: torch.Tensor) -> Cont
         or _in_transform()
         or dst._is_zerotensor()
         or src._is_zerotensor()
+        or torch._is_functional_tensor(dst)
+        or torch._is_functional_tensor(src)
     ):
         return _TRACKED
     if dst.is_neg() or src.is_neg():

@@ -227,6 +227,12 @@ def test_a_functional_tensor_is_not_taken_for_memory(put, ds_stream):
     assert torch.func.functionalize(fill)(put("device", torch.zeros(4))).cpu().all()
 
 
+def test_a_functional_tensor_outside_a_transform_is_left_to_torch(put):
+    dst = torch._to_functional_tensor(put("device", torch.zeros(4)))
+    ds.copy(dst, put("pinned", torch.ones(4))).synchronize()
+    assert torch._from_functional_tensor(dst).cpu().all()
+
+
 def test_every_length_of_one_buffer_is_copied_and_no_more(put, places, ds_stream):
     values = put.noise(300, 6).view(torch.int16)
     dst, src = put(places[0], torch.zeros_like(values)), put(places[1], values)
