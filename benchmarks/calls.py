@@ -8,7 +8,8 @@ import torch
 
 import devstreams as ds
 
-ROUNDS, CALLS = 15, 1000
+# Short turns: a shared host changes speed by half within milliseconds.
+ROUNDS, CALLS = 75, 200
 
 CUDA_FORK = """
 current = torch.cuda.current_stream()
