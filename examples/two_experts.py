@@ -20,9 +20,8 @@ def graphed(step, device):
     if device.type != "cuda":
         return step
     graph, stream = torch.cuda.CUDAGraph(), ds.Stream(device)
-    ds.fork(
-        stream, step
-    ).join()  # Libraries set themselves up on first use, which cannot be captured.
+    # Libraries set themselves up on first use, which cannot be captured.
+    ds.fork(stream, step).join()
     with torch.cuda.graph(graph, stream=stream):
         output = step()
 

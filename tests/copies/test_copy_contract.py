@@ -88,6 +88,7 @@ def test_a_repeated_pageable_download_has_arrived_and_its_event_works(put, ds_st
     for seed in (0, 1):
         values = put.noise(32, 128, seed=seed)
         dst, src = zeros(), put("device", values)
+        ds_stream.wait_stream(ds.current_stream(ds_stream.device))
         with ds_stream:
             stall(ds_stream, 0.02)
             done = ds.copy(pick(dst), pick(src))
