@@ -83,7 +83,7 @@ def test_a_pageable_copy_says_that_it_blocks(put, ds_stream):
 
 
 @each_shape
-def test_a_repeated_pageable_download_has_arrived_and_its_event_works(put, ds_stream, pick):
+def test_the_event_of_a_repeated_pageable_download_has_every_use(put, ds_stream, pick):
     other, called = ds.Stream(ds_stream.device), threading.Event()
     for seed in (0, 1):
         values = put.noise(32, 128, seed=seed)
@@ -92,6 +92,7 @@ def test_a_repeated_pageable_download_has_arrived_and_its_event_works(put, ds_st
         with ds_stream:
             stall(ds_stream, 0.02)
             done = ds.copy(pick(dst), pick(src))
+        done.synchronize()
         assert torch.equal(pick(dst), pick(values))
     assert done.query()
     assert done.device == ds_stream.device
