@@ -205,11 +205,13 @@ def test_new_epochs_grow_nothing(ds_backend, put):
                 stall(ds.current_stream(), 0.001)
             ds_backend.synchronize()
         reserved = module.memory_reserved() if ds_backend.name != "cpu" else 0
-        return threading.active_count(), len(ds_backend.streams), reserved
+        threads = collections.Counter(thread.name for thread in threading.enumerate())
+        return threads, len(ds_backend.streams), reserved
 
     gc.collect()
     early, late = usage_after(3), usage_after(6)
-    assert late[:2] == early[:2]
+    assert late[0] <= early[0]  # The idle workers of earlier tests may end meanwhile.
+    assert late[1] == early[1]
     assert late[2] <= early[2] + (20 << 20)  # One segment of the allocator.
 
 
