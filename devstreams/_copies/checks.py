@@ -40,10 +40,7 @@ def content_of(geometry: Geometry, dst: torch.Tensor, src: torch.Tensor) -> Cont
         or (dst.is_inference() and not torch.is_inference_mode_enabled())
         or forward_ad._current_level >= 0
         or _in_transform()
-        or dst._is_zerotensor()
-        or src._is_zerotensor()
-        or torch._is_functional_tensor(dst)
-        or torch._is_functional_tensor(src)
+        or not (has_own_memory(dst) and has_own_memory(src))
     ):
         return _TRACKED
     if dst.is_neg() or src.is_neg():
