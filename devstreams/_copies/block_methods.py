@@ -53,8 +53,9 @@ class BlockRoute(Route):
             to, source = to.copy(), source.copy()
         for name in self.plan.methods:
             if _METHODS[name](self, (to, source, stream, dst, src)):
-                if self.blocks and name != self.plan.methods[0]:
-                    methods.wait_for(stream)  # Only the first method's memory is held.
+                # The host's memory is held only for an upload, and only for its first method.
+                if self.blocks and (self.kind == D2H or name != self.plan.methods[0]):
+                    methods.wait_for(stream)
                 return
         raise methods.refused(stream, self.plan.methods)
 
@@ -124,8 +125,6 @@ def _looped(route: BlockRoute, job: _Job) -> bool:
             if not route.send_one(stream, dst_start + i * dst_step, src_start + j * src_step):
                 break
         else:
-            if single.blocks and route.kind == D2H:
-                methods.wait_for(stream)
             return True
     plan = single.plan
     if plan.methods[0] == "torch" and plan.content is Content.BYTES and not single.blocks:
