@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from devstreams import backends as backends
 from devstreams import boxed as boxed
 from devstreams import kernels as kernels
-from devstreams._lazy import export_on_first_use
+from devstreams._core.exports import export_on_first_use
 
 __version__ = "0.1.0"
 

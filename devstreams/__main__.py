@@ -6,14 +6,15 @@ import sys
 import torch
 
 import devstreams as ds
-from devstreams import _demo, _registry
+from devstreams import _demo
+from devstreams._core import registry
 
 
 def info() -> int:
     """Prints what is usable here, and why the rest is not."""
     print(f"devstreams {ds.__version__}, torch {torch.__version__}")
-    for name in _registry.known_backends():
-        backend = _registry.probe(name)
+    for name in registry.known_backends():
+        backend = registry.probe(name)
         if isinstance(backend, str):
             print(f"{name}: unavailable: {backend}")
             continue

@@ -9,14 +9,14 @@ from typing import Any, Generic, ParamSpec, TypeVar
 
 import torch
 
-from devstreams._arguments import describe
-from devstreams._blocks import local
-from devstreams._device import DeviceGuard
-from devstreams._eager import eager
-from devstreams._lifetime import hold, protect
-from devstreams._nesting import unnest
-from devstreams._observer import observers
-from devstreams._stream import Stream, StreamLike, as_stream
+from devstreams._core.arguments import describe
+from devstreams._core.containers import unnest
+from devstreams._core.device import DeviceGuard
+from devstreams._core.eager import eager
+from devstreams._core.lifetime import hold, protect
+from devstreams._core.observer import observers
+from devstreams._core.scopes import local
+from devstreams._core.stream import Stream, StreamLike, as_stream
 
 P = ParamSpec("P")
 T = TypeVar("T")

@@ -7,11 +7,11 @@ from typing import TypeAlias, cast
 
 import torch
 
-from devstreams import _registry
-from devstreams._arguments import describe, integer
-from devstreams._backend import DeviceLike
-from devstreams._stream import Stream, StreamLike
+from devstreams._core import registry
+from devstreams._core.arguments import describe, integer
+from devstreams._core.stream import Stream, StreamLike
 from devstreams._stream_list import _entries, as_stream_list
+from devstreams.backends.base.backend import DeviceLike
 
 Streams: TypeAlias = Sequence[StreamLike | None] | None
 
@@ -98,7 +98,7 @@ def lanes_for(streams: Streams, devices: Sequence[DeviceLike]) -> list[Stream]:
     # The general conversion costs as much as a small copy, and one device needs little of it.
     alike = streams is None and devices and devices.count(devices[0]) == len(devices)
     if alike and isinstance(devices[0], torch.device):
-        backend, index = _registry.resolve(devices[0])
+        backend, index = registry.resolve(devices[0])
         return [backend.current(index)] * len(devices)
     lanes = cast("list[Stream]", list(as_stream_list(streams, devices)))
     if not lanes:

@@ -13,13 +13,13 @@ import torch
 import torch.utils._pytree as pytree
 from torch.utils.data import DataLoader, default_collate
 
-from devstreams._arguments import describe, integer
-from devstreams._backend import DeviceLike
 from devstreams._copies.copy import copy
-from devstreams._eager import eager
-from devstreams._event import Event
-from devstreams._lifetime import record_stream
-from devstreams._stream import Stream
+from devstreams._core.arguments import describe, integer
+from devstreams._core.eager import eager
+from devstreams._core.event import Event
+from devstreams._core.lifetime import record_stream
+from devstreams._core.stream import Stream
+from devstreams.backends.base.backend import DeviceLike
 
 T = TypeVar("T")
 

@@ -9,14 +9,14 @@ from typing import Any, SupportsIndex, TypeVar, cast, overload
 
 from typing_extensions import Self
 
-from devstreams import _registry
-from devstreams._arguments import describe, seconds
-from devstreams._backend import DeviceLike
 from devstreams._branch import fork
-from devstreams._eager import eager
-from devstreams._errors import DevStreamsError
-from devstreams._stream import Stream, StreamLike, as_stream
-from devstreams._waiting import timed_out
+from devstreams._core import registry
+from devstreams._core.arguments import describe, seconds
+from devstreams._core.eager import eager
+from devstreams._core.errors import DevStreamsError
+from devstreams._core.stream import Stream, StreamLike, as_stream
+from devstreams._core.waiting import timed_out
+from devstreams.backends.base.backend import DeviceLike
 
 T = TypeVar("T")
 
@@ -113,7 +113,7 @@ def as_stream_list(
     if devices is None:
         return StreamList(_entries("streams", streams))
     places = [
-        _at("devices", position, _registry.resolve, device)
+        _at("devices", position, registry.resolve, device)
         for position, device in enumerate(_entries("devices", devices))
     ]
     given = StreamList([None] * len(places) if streams is None else streams)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from devstreams._eager import eager
+from devstreams._core.eager import eager
 
 if TYPE_CHECKING:
     from devstreams._timeline_chart import Timeline

@@ -12,9 +12,9 @@ from typing import Any, TypeAlias
 
 from typing_extensions import Self
 
-from devstreams._eager import eager
-from devstreams._observer import observers
-from devstreams._stream import Stream, StreamLike, as_stream
+from devstreams._core.eager import eager
+from devstreams._core.observer import observers
+from devstreams._core.stream import Stream, StreamLike, as_stream
 from devstreams._timeline_recorder import Recorder, Span
 
 Interval: TypeAlias = tuple[float, float]

@@ -11,10 +11,10 @@ from typing import NamedTuple
 
 import torch
 
-from devstreams._event import Event
-from devstreams._observer import Observer
-from devstreams._per_thread import PerThread
-from devstreams._stream import Stream
+from devstreams._core.event import Event
+from devstreams._core.observer import Observer
+from devstreams._core.per_thread import PerThread
+from devstreams._core.stream import Stream
 
 # With this many spans pending, the finished ones are read, which frees their events.
 _BACKLOG = 256

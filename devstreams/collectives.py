@@ -12,16 +12,16 @@ from typing import Literal
 import torch
 
 from devstreams import _collective_checks as checks
-from devstreams import _registry
-from devstreams._arguments import describe
-from devstreams._backend import DeviceLike
 from devstreams._collective_checks import Streams
 from devstreams._copies.copy import copy
-from devstreams._eager import eager
-from devstreams._lifetime import protect
-from devstreams._observer import observers
-from devstreams._stream import Stream
+from devstreams._core import registry
+from devstreams._core.arguments import describe
+from devstreams._core.eager import eager
+from devstreams._core.lifetime import protect
+from devstreams._core.observer import observers
+from devstreams._core.stream import Stream
 from devstreams._stream_list import _entries
+from devstreams.backends.base.backend import DeviceLike
 
 __all__ = ["all_reduce", "broadcast", "gather", "scatter"]
 
@@ -116,7 +116,7 @@ def gather(
     dim = checks.position_in("dim", dim, shards[0].dim(), "dimensions")
     checks.check_alike(shards, except_dim=dim)
     lanes = checks.lanes_for(streams, devices)
-    backend, index = _registry.resolve(device)
+    backend, index = registry.resolve(device)
     group = _Group(lanes, shards, backend.devices[index], "device is")
     if group.is_local:
         with group:

@@ -53,7 +53,7 @@ def pytest_sessionstart(session: pytest.Session) -> None:
 
 def _names_for(node: pytest.Item) -> list[object]:
     """The backends that a test runs on, or one skipped parameter if there are none."""
-    from devstreams._registry import known_backends
+    from devstreams._core.registry import known_backends
 
     known, marker = known_backends(), node.get_closest_marker("ds_backends")
     allowed = marker.args if marker else known
@@ -99,12 +99,12 @@ def _ds_backend_name() -> str:
 @pytest.fixture
 def ds_backend(_ds_backend_name: str) -> Iterator[ds.Backend]:
     """Each backend in turn. During the test it is what the device `None` means."""
-    from devstreams import _registry
+    from devstreams._core import registry
 
-    backend = _registry.probe(_ds_backend_name)
+    backend = registry.probe(_ds_backend_name)
     if isinstance(backend, str):
         pytest.skip(f"the {_ds_backend_name} backend cannot be used: {backend}")
-    previous, _registry.default = _registry.default, backend
+    previous, registry.default = registry.default, backend
     try:
         # Whatever the test selects is undone, and its work does not run into the next test.
         with ds.current_stream():
@@ -114,7 +114,7 @@ def ds_backend(_ds_backend_name: str) -> Iterator[ds.Backend]:
                 backend.synchronize(index)
         backend.synchronize()
     finally:
-        _registry.default = previous
+        registry.default = previous
 
 
 @pytest.fixture

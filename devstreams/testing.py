@@ -2,10 +2,10 @@
 
 import math
 
-from devstreams import _arguments
-from devstreams._eager import eager
-from devstreams._observer import observers
-from devstreams._stream import StreamLike, as_stream
+from devstreams._core import arguments
+from devstreams._core.eager import eager
+from devstreams._core.observer import observers
+from devstreams._core.stream import StreamLike, as_stream
 
 __all__ = ["stall"]
 
@@ -13,7 +13,7 @@ __all__ = ["stall"]
 @eager
 def stall(stream: StreamLike, seconds: float) -> None:
     """Keeps `stream` busy for at least `seconds`, so that a missing wait gives wrong data."""
-    duration = _arguments.seconds("seconds", seconds)
+    duration = arguments.seconds("seconds", seconds)
     if math.isinf(duration):
         raise ValueError("seconds must be finite, not inf")
     target = as_stream(stream)

@@ -17,7 +17,7 @@ import pytest
 from vendor_headers import HEADERS
 
 import devstreams.backends
-from devstreams._driver import Api, Constant, Function
+from devstreams.backends.base.driver import Api, Constant, Function
 
 # A type is printed as a letter and a size, such as i4, with a star in front for each pointer.
 PRELUDE = r"""

@@ -10,9 +10,9 @@ from typing import Any, cast
 
 import torch
 
-from devstreams._backend import Backend, Key
-from devstreams._lifetime import hold
-from devstreams._per_thread import PerThread
+from devstreams._core.lifetime import hold
+from devstreams._core.per_thread import PerThread
+from devstreams.backends.base.backend import Backend, Key
 from devstreams.backends.cpu.stream import CpuEvent, CpuStream
 
 _DEFAULT = (0, -1, 0)

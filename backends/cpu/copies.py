@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
-from devstreams._copies.engine import H2H, Cache, CopyEngine, Integers, Limits
 from devstreams._copies.layout import Layout, addresses
+from devstreams.backends.base.copies import H2H, Cache, CopyEngine, Integers, Limits
 
 if TYPE_CHECKING:
-    from devstreams._backend import Backend
-    from devstreams._stream import Stream
+    from devstreams._core.stream import Stream
+    from devstreams.backends.base.backend import Backend
     from devstreams.backends.cpu.stream import CpuStream
 
 _HOST = frozenset({H2H})

@@ -15,11 +15,11 @@ from typing import Any, cast
 import torch
 from torch.torch_version import TorchVersion
 
-from devstreams._backend import Backend
-from devstreams._stream import Stream
+from devstreams._core.stream import Stream
+from devstreams.backends.base.backend import Backend
+from devstreams.backends.base.elf import check_whole
+from devstreams.backends.base.kernels import Binary, Function, Grid, KernelLoader
 from devstreams.backends.cpu.stream import CpuStream
-from devstreams.kernels._elf import check_whole
-from devstreams.kernels._loader import Binary, Function, Grid, KernelLoader
 
 _RUN = ctypes.CFUNCTYPE(None, c_uint32, c_uint32, c_uint32, c_int, POINTER(c_void_p), c_void_p)
 _ALL_THREADS = 0

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from devstreams._eager import eager
-from devstreams._errors import DevStreamsError
-from devstreams._event import Event
-from devstreams._queue import STREAM_SLOTS
-from devstreams._stream import Stream
-from devstreams._waiting import timed_out
+from devstreams._core.eager import eager
+from devstreams._core.errors import DevStreamsError
+from devstreams._core.event import Event
+from devstreams._core.stream import Stream
+from devstreams._core.waiting import timed_out
+from devstreams.backends.base.stream import STREAM_SLOTS
 from devstreams.backends.cpu.worker import Point, Worker
 
 if TYPE_CHECKING:

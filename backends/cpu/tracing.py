@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from devstreams._races import tracer
 from devstreams._races.lanes import Lanes
+from devstreams.backends.base import tracing
 from devstreams.backends.cpu import backend
 
 
-class Tracer(tracer.Tracer):
+class Tracer(tracing.Tracer):
     def start(self, lanes: Lanes) -> None:
         # Pinned and raw memory come from `torch.empty`, but are not a stream's allocations.
         lanes.sites.mute(backend.__file__)

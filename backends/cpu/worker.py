@@ -12,9 +12,9 @@ import time
 import traceback
 from collections.abc import Callable
 
-from devstreams._blocks import local
-from devstreams._daemon import Bell, Daemon
-from devstreams._errors import DevStreamsError
+from devstreams._core.daemon import Bell, Daemon
+from devstreams._core.errors import DevStreamsError
+from devstreams._core.scopes import local
 
 Task = Callable[[], object]
 

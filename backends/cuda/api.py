@@ -2,7 +2,7 @@
 
 from ctypes import POINTER, byref, c_char_p, c_int, c_uint, c_void_p
 
-from devstreams._driver import Api, Constant, Driver, Function
+from devstreams.backends.base.driver import Api, Constant, Driver, Function
 
 LIBRARY = "libcuda.so.1"
 

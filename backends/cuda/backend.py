@@ -9,12 +9,12 @@ from typing import Any, ClassVar
 
 import torch
 
-from devstreams._backend import Backend, Key
-from devstreams._device import DeviceGuard
-from devstreams._driver import Api, Driver
-from devstreams._errors import BackendUnavailableError
-from devstreams._event import Event
-from devstreams._stream import Stream
+from devstreams._core.device import DeviceGuard
+from devstreams._core.errors import BackendUnavailableError
+from devstreams._core.event import Event
+from devstreams._core.stream import Stream
+from devstreams.backends.base.backend import Backend, Key
+from devstreams.backends.base.driver import Api, Driver
 from devstreams.backends.cuda import nccl
 from devstreams.backends.cuda.api import API, LIBRARY, explain
 from devstreams.backends.cuda.stream import CudaStream

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from devstreams._copies.engine import D2D, D2H, H2D, H2H, CopyEngine, Integers, Limits
-from devstreams._device import DeviceGuard
-from devstreams._driver import Api, Constant, Function
+from devstreams._core.device import DeviceGuard
+from devstreams.backends.base.copies import D2D, D2H, H2D, H2H, CopyEngine, Integers, Limits
+from devstreams.backends.base.driver import Api, Constant, Function
 
 if TYPE_CHECKING:
     from devstreams.backends.cuda.backend import GpuBackend

@@ -12,14 +12,21 @@ from typing import Any, NamedTuple
 
 import torch
 
-from devstreams import _driver
-from devstreams._device import DeviceGuard
-from devstreams._driver import Api, Constant
-from devstreams._errors import DriverError
-from devstreams._stream import Stream
+from devstreams._core.device import DeviceGuard
+from devstreams._core.errors import DriverError
+from devstreams._core.stream import Stream
+from devstreams.backends.base import driver as _driver
+from devstreams.backends.base.driver import Api, Constant
+from devstreams.backends.base.elf import check_whole
+from devstreams.backends.base.kernels import (
+    Binary,
+    Frame,
+    FramedFunction,
+    Function,
+    Grid,
+    KernelLoader,
+)
 from devstreams.backends.cuda.backend import GpuBackend
-from devstreams.kernels._elf import check_whole
-from devstreams.kernels._loader import Binary, Frame, FramedFunction, Function, Grid, KernelLoader
 
 # Triton appends pointers to global and to profiling scratch memory. Both stay null.
 _HIDDEN = "PP"

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 import torch.cuda.nccl
 
-from devstreams._stream import Stream
+from devstreams._core.stream import Stream
 
 # Values of `ncclRedOp_t`. Its minimum and maximum are left out: unlike torch's, they do not
 # promise to propagate NaN.

@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING, Any, cast
 
 import torch
 
-from devstreams._eager import eager
-from devstreams._observer import observers
-from devstreams._queue import STREAM_SLOTS
-from devstreams._stream import Stream, StreamLike
+from devstreams._core.eager import eager
+from devstreams._core.observer import observers
+from devstreams._core.stream import Stream, StreamLike
+from devstreams.backends.base.stream import STREAM_SLOTS
 
 if TYPE_CHECKING:
     from devstreams.backends.cuda.backend import GpuBackend

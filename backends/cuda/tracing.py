@@ -12,14 +12,14 @@ from typing import Any
 import torch
 from torch.cuda import _gpu_trace
 
-from devstreams._eager import eager
-from devstreams._races import tracer
+from devstreams._core.eager import eager
 from devstreams._races.lanes import Lanes
 from devstreams._races.order import Lane
+from devstreams.backends.base import tracing
 from devstreams.backends.cuda.backend import GpuBackend
 
 
-class Tracer(tracer.Tracer):
+class Tracer(tracing.Tracer):
     sees_autograd = True
 
     backend: GpuBackend

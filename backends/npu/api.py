@@ -12,7 +12,7 @@ from ctypes import (
     c_void_p,
 )
 
-from devstreams._driver import Api, Constant, Driver, Function
+from devstreams.backends.base.driver import Api, Constant, Driver, Function
 
 LIBRARY = "libascendcl.so"
 

@@ -10,12 +10,12 @@ from typing import Any
 
 import torch
 
-from devstreams._backend import Backend, Key, record_on_stream
-from devstreams._device import DeviceGuard
-from devstreams._driver import Driver
-from devstreams._errors import BackendUnavailableError, DevStreamsError
-from devstreams._lifetime import hold
-from devstreams._stream import Stream
+from devstreams._core.device import DeviceGuard
+from devstreams._core.errors import BackendUnavailableError, DevStreamsError
+from devstreams._core.lifetime import hold
+from devstreams._core.stream import Stream
+from devstreams.backends.base.backend import Backend, Key, record_on_stream
+from devstreams.backends.base.driver import Driver
 from devstreams.backends.npu import vendor
 from devstreams.backends.npu.api import API, LIBRARY, explain
 from devstreams.backends.npu.captures import Captures

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from devstreams._device import DeviceGuard
+from devstreams._core.device import DeviceGuard
 from devstreams.backends.npu import vendor
 from devstreams.backends.npu.api import API
 

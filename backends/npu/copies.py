@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from devstreams._copies.engine import D2D, D2H, H2D, CopyEngine, Integers, Limits
-from devstreams._device import DeviceGuard
+from devstreams._core.device import DeviceGuard
+from devstreams.backends.base.copies import D2D, D2H, H2D, CopyEngine, Integers, Limits
 from devstreams.backends.npu import vendor
 from devstreams.backends.npu.api import API, BatchAttributes, Location
 
 if TYPE_CHECKING:
-    from devstreams._stream import Stream
+    from devstreams._core.stream import Stream
     from devstreams.backends.npu.backend import NpuBackend
 
 _OVER_THE_LINK = frozenset({H2D, D2H})

@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING
 
-from devstreams._errors import DevStreamsError
-from devstreams._event import Event
+from devstreams._core.errors import DevStreamsError
+from devstreams._core.event import Event
 
 if TYPE_CHECKING:
     from devstreams.backends.npu.backend import NpuBackend

@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from devstreams.backends.base.kernels import Binary, Function, Grid, KernelLoader
 from devstreams.backends.npu.api import API, LoadOption, LoadOptions, LoadValue
-from devstreams.kernels._loader import Binary, Function, Grid, KernelLoader
 
 if TYPE_CHECKING:
-    from devstreams._stream import Stream
+    from devstreams._core.stream import Stream
     from devstreams.backends.npu.backend import NpuBackend
 
 _MAX_BLOCKS = 65535

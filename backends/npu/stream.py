@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Any, cast
 import torch
 from typing_extensions import Self
 
-from devstreams._arguments import describe, integer
-from devstreams._backend import DeviceLike, Key
-from devstreams._device import DeviceGuard
-from devstreams._eager import eager
-from devstreams._queue import STREAM_SLOTS
-from devstreams._stream import Stream
+from devstreams._core.arguments import describe, integer
+from devstreams._core.device import DeviceGuard
+from devstreams._core.eager import eager
+from devstreams._core.stream import Stream
+from devstreams.backends.base.backend import DeviceLike, Key
+from devstreams.backends.base.stream import STREAM_SLOTS
 from devstreams.backends.npu import vendor
 from devstreams.backends.npu.api import API
 

@@ -10,14 +10,14 @@ from __future__ import annotations
 import os
 from types import FrameType
 
-from devstreams._races import tracer
+from devstreams._core.stream import as_stream
 from devstreams._races.lanes import Lanes
 from devstreams._races.order import Lane
-from devstreams._stream import as_stream
+from devstreams.backends.base import tracing
 from devstreams.backends.npu.vendor import npu
 
 
-class Tracer(tracer.Tracer):
+class Tracer(tracing.Tracer):
     def start(self, lanes: Lanes) -> None:
         def lane(frame: FrameType, argument: str) -> Lane:
             # By the time that it returns, a method has replaced None with the current stream.

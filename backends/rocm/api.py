@@ -5,8 +5,8 @@ import os
 from ctypes import POINTER, byref, c_char_p, c_int, c_uint, c_void_p
 from typing import Any
 
-from devstreams._driver import Api, Constant, Driver, Function
-from devstreams._errors import BackendUnavailableError
+from devstreams._core.errors import BackendUnavailableError
+from devstreams.backends.base.driver import Api, Constant, Driver, Function
 
 API = Api(
     "rocm",

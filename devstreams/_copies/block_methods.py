@@ -13,7 +13,6 @@ import torch
 from devstreams._copies import dma, methods, staging
 from devstreams._copies.caches import Caches, of_caches
 from devstreams._copies.costs import are_columns
-from devstreams._copies.engine import D2D, D2H, H2D, H2H, Integers
 from devstreams._copies.geometry import recall
 from devstreams._copies.indices import runs
 from devstreams._copies.kernel import indexed_kernel
@@ -22,7 +21,8 @@ from devstreams._copies.planner import SLOT_BYTES, Content, Plan, plan_blocks
 from devstreams._copies.routes import Route, route_for
 from devstreams._copies.tables import Table
 from devstreams._copies.views import WORDS, as_words
-from devstreams._stream import Stream
+from devstreams._core.stream import Stream
+from devstreams.backends.base.copies import D2D, D2H, H2D, H2H, Integers
 
 # A gather this large stays in the host's cache until it is scattered.
 _HOST_GATHER_BYTES = 1 << 19

@@ -6,23 +6,23 @@ import functools
 
 import torch
 
-from devstreams._arguments import integer
 from devstreams._copies import indices, planner
 from devstreams._copies.block_methods import BlockRoute, block_route
 from devstreams._copies.caches import Caches, check_apart, of_caches
 from devstreams._copies.checks import content_of, stream_for
 from devstreams._copies.copy import CopyPlan, described
-from devstreams._copies.engine import Integers
 from devstreams._copies.geometry import check_dense, recall
 from devstreams._copies.indices import IndexLike
 from devstreams._copies.methods import Work
-from devstreams._copies.queueing import queue
 from devstreams._copies.routes import Route, may_overlap, route_for
 from devstreams._copies.shortcut import shortcut
-from devstreams._eager import eager
-from devstreams._event import Event
-from devstreams._observer import Selection
-from devstreams._stream import Stream, StreamLike
+from devstreams._core.arguments import integer
+from devstreams._core.eager import eager
+from devstreams._core.event import Event
+from devstreams._core.observer import Selection
+from devstreams._core.stream import Stream, StreamLike
+from devstreams._core.submit import queue
+from devstreams.backends.base.copies import Integers
 
 
 @eager

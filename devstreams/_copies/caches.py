@@ -8,10 +8,10 @@ import functools
 import torch
 
 from devstreams._copies import indices
-from devstreams._copies.engine import Integers
 from devstreams._copies.geometry import Geometry, content_for, geometry
 from devstreams._copies.layout import span
-from devstreams._overlap import Footprint, repeats
+from devstreams._core.strides import Footprint, repeats
+from devstreams.backends.base.copies import Integers
 
 
 @dataclasses.dataclass(slots=True, eq=False, kw_only=True)

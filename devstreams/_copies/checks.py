@@ -6,11 +6,11 @@ import torch
 from torch.autograd import forward_ad
 from torch.utils._mode_utils import no_dispatch
 
-from devstreams import _registry
-from devstreams._copies.engine import H2H, CopyEngine
 from devstreams._copies.geometry import Geometry
 from devstreams._copies.planner import Content
-from devstreams._stream import Stream, StreamLike, as_stream
+from devstreams._core import registry
+from devstreams._core.stream import Stream, StreamLike, as_stream
+from devstreams.backends.base.copies import H2H, CopyEngine
 
 _has_storage, _in_transform = torch._C._has_storage, torch._C._are_functorch_transforms_active
 _BYTES, _CONVERTED, _OPAQUE, _TRACKED = Content
@@ -65,7 +65,7 @@ def stream_for(
 ) -> Stream:
     """The stream that does the copy. Any stream can copy between host tensors."""
     if stream is None:
-        return _registry.named(geometry.device_type).current(geometry.device_index)
+        return registry.named(geometry.device_type).current(geometry.device_index)
     if geometry.kind == H2H:
         return as_stream(stream)
     if not isinstance(stream, Stream):

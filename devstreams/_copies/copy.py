@@ -11,13 +11,13 @@ from devstreams._copies.checks import content_of, stream_for
 from devstreams._copies.geometry import Geometry, check_dense, of_views, recall
 from devstreams._copies.layout import Layout
 from devstreams._copies.planner import Content, Plan
-from devstreams._copies.queueing import queue
 from devstreams._copies.routes import Route, may_overlap, route_for, route_of
 from devstreams._copies.shortcut import shortcut
-from devstreams._eager import eager
-from devstreams._event import Event
-from devstreams._overlap import Footprint
-from devstreams._stream import Stream, StreamLike
+from devstreams._core.eager import eager
+from devstreams._core.event import Event
+from devstreams._core.stream import Stream, StreamLike
+from devstreams._core.strides import Footprint
+from devstreams._core.submit import queue
 
 
 class CopyPlan(NamedTuple):

@@ -6,8 +6,8 @@ microsecond. A time leaves out what every method spends on checks and on its eve
 
 from __future__ import annotations
 
-from devstreams._copies.engine import D2D, D2H, H2D, Limits
 from devstreams._copies.layout import Axis, Layout
+from devstreams.backends.base.copies import D2D, D2H, H2D, Limits
 
 #: The kernel takes this many axes in one launch.
 KERNEL_AXES = 4

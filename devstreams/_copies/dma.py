@@ -7,10 +7,10 @@ from typing import TypeAlias
 
 import numpy as np
 
-from devstreams._copies.engine import CopyEngine, Integers
 from devstreams._copies.layout import Axis, addresses
 from devstreams._copies.planner import Plan, pitched_axis
-from devstreams._stream import Stream
+from devstreams._core.stream import Stream
+from devstreams.backends.base.copies import CopyEngine, Integers
 
 #: Queues a plan's layout at two addresses, the destination's first. False if the driver refuses.
 Send: TypeAlias = Callable[[Stream, int, int], bool]

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 
-from devstreams._arguments import describe
-from devstreams._copies.engine import D2D, D2H, H2D, H2H
 from devstreams._copies.layout import Axis, Layout, merged, span
 from devstreams._copies.planner import Content
-from devstreams._overlap import repeats
+from devstreams._core.arguments import describe
+from devstreams._core.strides import repeats
+from devstreams.backends.base.copies import D2D, D2H, H2D, H2H
 
 if TYPE_CHECKING:
     from devstreams._copies.routes import Route

@@ -11,9 +11,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from devstreams._arguments import describe
-from devstreams._copies.engine import Integers
-from devstreams._observer import observers
+from devstreams._core.arguments import describe
+from devstreams._core.observer import observers
+from devstreams.backends.base.copies import Integers
 
 IndexLike: TypeAlias = Sequence[int] | torch.Tensor | NDArray[np.integer[Any]]
 

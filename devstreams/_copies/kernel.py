@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from devstreams._copies.costs import KERNEL_AXES, kernel_programs
 from devstreams._copies.dma import Send
-from devstreams._copies.engine import D2D, D2H, H2D, CopyEngine
 from devstreams._copies.layout import WIDEST_WORD, Axis, Layout, addresses, span
 from devstreams._copies.planner import MOST_WORDS, Plan
-from devstreams._stream import Stream
+from devstreams._core.stream import Stream
+from devstreams.backends.base.copies import D2D, D2H, H2D, CopyEngine
 
 if TYPE_CHECKING:
-    from devstreams.kernels._loader import Function
+    from devstreams.backends.base.kernels import Function
 
 # 16 warps are within a block's limit of 1,024 threads where a warp has 64.
 _WARPS = 16

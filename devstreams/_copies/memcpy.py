@@ -4,20 +4,20 @@ from __future__ import annotations
 
 import torch
 
-from devstreams import _registry
-from devstreams._arguments import byte_count, describe
 from devstreams._copies import checks
-from devstreams._copies.engine import H2H, KINDS
 from devstreams._copies.geometry import Geometry, check_dense, geometry, recall
-from devstreams._copies.queueing import queue
 from devstreams._copies.routes import may_overlap, route_for
 from devstreams._copies.shortcut import shortcut
 from devstreams._copies.views import as_words
-from devstreams._eager import eager
-from devstreams._event import Event
-from devstreams._overlap import Footprint
-from devstreams._stream import Stream, StreamLike
-from devstreams._waiting import check_host_wait
+from devstreams._core import registry
+from devstreams._core.arguments import byte_count, describe
+from devstreams._core.eager import eager
+from devstreams._core.event import Event
+from devstreams._core.stream import Stream, StreamLike
+from devstreams._core.strides import Footprint
+from devstreams._core.submit import queue
+from devstreams._core.waiting import check_host_wait
+from devstreams.backends.base.copies import H2H, KINDS
 
 
 @eager
@@ -34,7 +34,7 @@ def memcpy_2d(
     rows = _rows(dst, src, dpitch, spitch, width, height)
     stream = checks.stream_for(rows, dst, src, None)
     check_host_wait(stream, None, stream._capturing())
-    accelerator = _registry.default
+    accelerator = registry.default
     if rows.kind == H2H and accelerator not in (None, stream._backend):
         _check_kind(kind, H2H, on_host=False)
         assert accelerator is not None

@@ -11,15 +11,15 @@ from typing import TypeAlias
 import torch
 
 from devstreams._copies import dma, planner, staging
-from devstreams._copies.engine import D2D, D2H, H2D, H2H, CopyEngine
 from devstreams._copies.geometry import geometry
 from devstreams._copies.kernel import kernel
 from devstreams._copies.layout import WIDEST_WORD, link_layout, packing
 from devstreams._copies.planner import Content, Plan, raw_plan
 from devstreams._copies.views import as_words, pieces
-from devstreams._errors import DevStreamsError
-from devstreams._stream import Stream
-from devstreams._waiting import check_host_wait
+from devstreams._core.errors import DevStreamsError
+from devstreams._core.stream import Stream
+from devstreams._core.waiting import check_host_wait
+from devstreams.backends.base.copies import D2D, D2H, H2D, H2H, CopyEngine
 
 #: Does a copy on a stream, given the destination and the source.
 Work: TypeAlias = Callable[[Stream, torch.Tensor, torch.Tensor], None]

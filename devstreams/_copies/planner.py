@@ -8,8 +8,8 @@ import math
 from typing import NamedTuple
 
 from devstreams._copies import costs
-from devstreams._copies.engine import D2D, H2D, H2H, Limits
 from devstreams._copies.layout import Axis, Layout, link_layout, packing
+from devstreams.backends.base.copies import D2D, H2D, H2H, Limits
 
 METHODS = ("contiguous", "pitched", "batched", "kernel", "bounced", "staged", "torch", "looped")
 

@@ -6,14 +6,14 @@ from collections.abc import Callable
 
 import torch
 
-from devstreams._backend import Backend
 from devstreams._copies import checks, methods, planner
 from devstreams._copies.dma import Send
-from devstreams._copies.engine import D2D, D2H, H2D, CopyEngine
 from devstreams._copies.geometry import Geometry
 from devstreams._copies.layout import WIDEST_WORD
 from devstreams._copies.planner import Content, Plan
-from devstreams._lifetime import SWEEP_BYTES
+from devstreams._core.lifetime import SWEEP_BYTES
+from devstreams.backends.base.backend import Backend
+from devstreams.backends.base.copies import D2D, D2H, H2D, CopyEngine
 
 _BYTES, _OPAQUE, _TRACKED = Content.BYTES, Content.OPAQUE, Content.TRACKED
 

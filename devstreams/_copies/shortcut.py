@@ -13,19 +13,19 @@ import torch
 from torch._C import _are_functorch_transforms_active, _increment_version
 from torch.autograd import forward_ad
 
-from devstreams import _registry
 from devstreams._copies.checks import is_plain
-from devstreams._copies.engine import D2D, D2H, H2D
 from devstreams._copies.geometry import Geometry
 from devstreams._copies.layout import WIDEST_WORD
 from devstreams._copies.methods import Work
 from devstreams._copies.routes import Route, flat_route
-from devstreams._event import Event
-from devstreams._lifetime import protect
-from devstreams._monitor import monitor
-from devstreams._observer import observers
-from devstreams._selection import order_after_current
-from devstreams._stream import Stream
+from devstreams._core import registry
+from devstreams._core.event import Event
+from devstreams._core.lifetime import protect
+from devstreams._core.monitor import monitor
+from devstreams._core.observer import observers
+from devstreams._core.selection import order_after_current
+from devstreams._core.stream import Stream
+from devstreams.backends.base.copies import D2D, D2H, H2D
 
 G = TypeVar("G", bound=Geometry)
 
@@ -64,9 +64,9 @@ def shortcut(
         or (kind == D2D and -known.src_span < source - to < known.dst_span)
     ):
         return None
-    backend = _registry.default
+    backend = registry.default
     if backend is None or backend.device_type != known.device_type:
-        backend = _registry.named(known.device_type)
+        backend = registry.named(known.device_type)
     reachable = kind == D2D or backend.is_pinned(src if kind == H2D else dst)
     offsets = (to | source | dst_start | src_start | known.offsets) % WIDEST_WORD
     facts = backend, reachable, offsets & -offsets or WIDEST_WORD

@@ -15,10 +15,10 @@ from typing import TypeAlias, TypeVar
 
 import torch
 
-from devstreams._backend import Backend
 from devstreams._copies.planner import SLOT_BYTES
-from devstreams._event import Event
-from devstreams._stream import Stream
+from devstreams._core.event import Event
+from devstreams._core.stream import Stream
+from devstreams.backends.base.backend import Backend
 
 T = TypeVar("T")
 

@@ -9,10 +9,10 @@ import collections
 
 import torch
 
-from devstreams._copies.engine import H2D, CopyEngine, Integers
-from devstreams._event import Event
-from devstreams._lifetime import hold
-from devstreams._stream import Stream
+from devstreams._core.event import Event
+from devstreams._core.lifetime import hold
+from devstreams._core.stream import Stream
+from devstreams.backends.base.copies import H2D, CopyEngine, Integers
 
 # Of each size, a power of two, this many tables are kept. That is 32 MiB at most.
 _KEPT, _LEAST_ENTRIES, _MOST_KEPT_ENTRIES = 4, 1 << 10, 1 << 20

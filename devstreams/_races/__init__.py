@@ -2,7 +2,7 @@
 
 from contextlib import AbstractContextManager
 
-from devstreams._eager import eager
+from devstreams._core.eager import eager
 
 
 @eager

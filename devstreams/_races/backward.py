@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from devstreams._per_thread import PerThread
+from devstreams._core.per_thread import PerThread
 from devstreams._races.lanes import Lanes, Place
 from devstreams._races.memory import Use
 from devstreams._races.order import Lane

@@ -12,8 +12,8 @@ from collections.abc import Callable
 from types import BuiltinMethodType, CodeType, FrameType, MethodDescriptorType
 from typing import Any, TypeAlias
 
-from devstreams._eager import eager
-from devstreams._errors import DevStreamsError
+from devstreams._core.eager import eager
+from devstreams._core.errors import DevStreamsError
 from devstreams._races.sites import OUR_FOLDER
 
 #: Is given the object that a C method was called on, and a way to call the method again.

@@ -11,9 +11,9 @@ from typing import Any
 import numpy
 import torch
 
-from devstreams._errors import RaceError
-from devstreams._nesting import unnest
-from devstreams._observer import Selection
+from devstreams._core.containers import unnest
+from devstreams._core.errors import RaceError
+from devstreams._core.observer import Selection
 from devstreams._races import report
 from devstreams._races.backward import Autograd, in_backward
 from devstreams._races.footprint import of_selection, of_view

@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeAlias
 
 import torch
 
-from devstreams import _overlap
+from devstreams._core import strides as _overlap
 
 #: Repetitions of a run of bytes, each as a count and a pitch.
 Axes: TypeAlias = tuple[tuple[int, int], ...]

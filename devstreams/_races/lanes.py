@@ -7,14 +7,14 @@ from typing import Any, NamedTuple, cast
 
 import torch
 
-from devstreams import _registry
-from devstreams._backend import Backend, Key
-from devstreams._errors import BackendUnavailableError
+from devstreams._core import registry
+from devstreams._core.errors import BackendUnavailableError
+from devstreams._core.stream import Stream
 from devstreams._races.calls import CallWatch
 from devstreams._races.order import Clock, Lane, reach
 from devstreams._races.sites import Sites
-from devstreams._races.tracer import Tracer
-from devstreams._stream import Stream
+from devstreams.backends.base.backend import Backend, Key
+from devstreams.backends.base.tracing import Tracer
 
 
 class Place(NamedTuple):
@@ -61,7 +61,7 @@ class Lanes:
         """No accelerator is touched before the program uses it, so the check starts none."""
         if device not in self.places:
             try:
-                backend, index = _registry.resolve(device)
+                backend, index = registry.resolve(device)
             except (ValueError, BackendUnavailableError):
                 self.places[device] = None
                 return None

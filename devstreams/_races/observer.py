@@ -8,13 +8,13 @@ from typing import Any
 
 import torch
 
-from devstreams._observer import Observer, Selection
+from devstreams._core.observer import Observer, Selection
+from devstreams._core.stream import Stream, as_stream
 from devstreams._races.backward import in_backward
 from devstreams._races.checker import PLAIN, Checker
 from devstreams._races.memory import Role
 from devstreams._races.order import Lane, Step, reach
 from devstreams._races.sites import UNKNOWN, Site
-from devstreams._stream import Stream, as_stream
 
 
 class CallObserver(Observer):

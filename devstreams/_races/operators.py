@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from devstreams._eager import eager
+from devstreams._core.eager import eager
+from devstreams._core.stream import as_stream
 from devstreams._races.calls import MONITORING
 from devstreams._races.checker import PLAIN, Checker
 from devstreams._races.plans import COMPOSITE, Kind, Plan
 from devstreams._races.work import Work
-from devstreams._stream import as_stream
 
 _private: Any = torch._C
 _plans: dict[int, Plan] = {}  # By id, because an operator hashes in Python.

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, TypeAlias
 if TYPE_CHECKING:
     import torch
 
+    from devstreams._core.stream import Stream
     from devstreams._races.sites import Site
-    from devstreams._stream import Stream
 
 #: The latest tick of each lane that some point comes after. Never changed once made.
 Clock: TypeAlias = "dict[Lane, int]"

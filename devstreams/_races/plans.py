@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from devstreams._observer import Selection
+from devstreams._core.observer import Selection
 
 _private: Any = torch._C
 COMPOSITE = _private.DispatchKey.CompositeImplicitAutograd

@@ -10,7 +10,7 @@ from typing import TypeAlias
 
 import torch
 
-from devstreams._errors import RaceError
+from devstreams._core.errors import RaceError
 from devstreams._races.heap import Dropped
 from devstreams._races.order import Lane, Step
 

@@ -10,9 +10,9 @@ from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
-from devstreams._eager import eager
-from devstreams._errors import DevStreamsError
-from devstreams._observer import observers
+from devstreams._core.eager import eager
+from devstreams._core.errors import DevStreamsError
+from devstreams._core.observer import observers
 from devstreams._races.backward import in_backward
 from devstreams._races.calls import MONITORING, CallWatch
 from devstreams._races.checker import Checker

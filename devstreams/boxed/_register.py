@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch._ops import OpOverload
 
-from devstreams._backend import DeviceLike
-from devstreams._registry import get_backend
+from devstreams._core.registry import get_backend
+from devstreams.backends.base.backend import DeviceLike
 from devstreams.boxed import _autograd, _shim
 from devstreams.boxed._schema import Signature, find_operator, join_name, split_name
 

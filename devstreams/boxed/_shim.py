@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from devstreams._errors import DevStreamsError
+from devstreams._core.errors import DevStreamsError
 
 _FOLDER = Path(torch.__file__).parent / "lib"
 _LIBRARY = ctypes.CDLL(str(_FOLDER / "libtorch_cpu.so"))

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from devstreams._lazy import export_on_first_use
+from devstreams._core.exports import export_on_first_use
 
 if TYPE_CHECKING:
     from devstreams.kernels._api import *  # noqa: F403

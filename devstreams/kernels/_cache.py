@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import posixpath
 
-from devstreams.backends.triton_targets import backend_name
+from devstreams.backends.base.kernels import KernelLoader
+from devstreams.backends.base.targets import backend_name
 from devstreams.kernels import _ttir
 from devstreams.kernels._description import Description, Variant
 from devstreams.kernels._files import Files
-from devstreams.kernels._loader import KernelLoader
 
 
 def find(files: Files) -> list[tuple[str, str]]:

@@ -7,10 +7,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
+from devstreams.backends.base.kernels import Binary, KernelLoader
 from devstreams.kernels import _archive, _cache, _pt2
 from devstreams.kernels._description import Description, Variant, refuse_unsupported
 from devstreams.kernels._files import Files
-from devstreams.kernels._loader import Binary, KernelLoader
 
 # Triton's whole cache may hold thousands of kernels.
 _MAX_LISTED = 30

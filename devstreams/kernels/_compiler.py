@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
-from devstreams import _registry
-from devstreams._device import DeviceGuard
-from devstreams.backends.triton_targets import triton_target
+from devstreams._core import registry
+from devstreams._core.device import DeviceGuard
+from devstreams.backends.base.kernels import Binary, Function
+from devstreams.backends.base.targets import triton_target
 from devstreams.kernels._description import refuse_unsupported
-from devstreams.kernels._loader import Binary, Function
 from devstreams.kernels._parameters import ALIGNMENT, Parameter
 
 
@@ -123,7 +123,7 @@ def compile_function(
     num_warps: int = 4,
 ) -> Function:
     """Compile `fn` for `device` and load it, for callers that check and order their launches."""
-    backend, index = _registry.resolve(device)
+    backend, index = registry.resolve(device)
     device, loader = backend.devices[index], backend.kernel_loader()
     source = Source(fn, signature, constants)
     target = f"{backend.name}:{loader.architectures(device)[0]}"

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from devstreams.kernels._loader import Grid
+from devstreams.backends.base.kernels import Grid
 from devstreams.kernels._parameters import Parameter
 
 # A launch tries them in one chain of `elif`, which Python compiles by recursion.

@@ -10,11 +10,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from devstreams.backends.triton_targets import triton_target
+from devstreams.backends.base.kernels import Binary
+from devstreams.backends.base.targets import triton_target
 from devstreams.kernels import _archive, _specialisations
 from devstreams.kernels._compiler import Source, Specialisation
 from devstreams.kernels._description import Description, Variant, as_grid
-from devstreams.kernels._loader import Binary
 from devstreams.kernels._parameters import ALIGNMENT
 
 

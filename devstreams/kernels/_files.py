@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
-from devstreams._errors import DevStreamsError
+from devstreams._core.errors import DevStreamsError
 
 MAX_MEMBER_BYTES = 256 << 20
 MAX_MEMBERS = 100_000

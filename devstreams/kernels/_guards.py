@@ -13,9 +13,9 @@ from collections.abc import Callable
 
 import torch
 
-from devstreams._backend import Key
-from devstreams._lifetime import hold
-from devstreams._stream import Stream
+from devstreams._core.lifetime import hold
+from devstreams._core.stream import Stream
+from devstreams.backends.base.backend import Key
 from devstreams.kernels._parameters import ALIGNMENT
 
 # Temporaries are rarely launched this often, so their blocks are still reused in stream order.

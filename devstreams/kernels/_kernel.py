@@ -11,16 +11,16 @@ from typing import Any, Protocol, TypeAlias
 import torch
 from typing_extensions import Self
 
-from devstreams import _registry
-from devstreams._arguments import describe
-from devstreams._backend import DeviceLike
-from devstreams._device import DeviceGuard
-from devstreams._eager import eager
-from devstreams._stream import StreamLike
+from devstreams._core import registry
+from devstreams._core.arguments import describe
+from devstreams._core.device import DeviceGuard
+from devstreams._core.eager import eager
+from devstreams._core.stream import StreamLike
+from devstreams.backends.base.backend import DeviceLike
+from devstreams.backends.base.kernels import Grid
 from devstreams.kernels import _catalogue, _shortcut
 from devstreams.kernels._files import open_files
 from devstreams.kernels._launcher import Launcher
-from devstreams.kernels._loader import Grid
 
 Sizes: TypeAlias = int | Sequence[int]
 Argument: TypeAlias = torch.Tensor | float | None
@@ -89,7 +89,7 @@ def load(
     """
     if name is not None and not isinstance(name, str):
         raise TypeError(f"name must be a string or None, not {describe(name)}")
-    backend, index = _registry.resolve(device)
+    backend, index = registry.resolve(device)
     device, loader = backend.devices[index], backend.kernel_loader()
     with open_files(Path(path)) as files, DeviceGuard(backend, index):
         description = _catalogue.describe(files, name, backend.name, loader)

@@ -8,13 +8,13 @@ from typing import Any
 
 import torch
 
-from devstreams._backend import Backend
-from devstreams._device import DeviceGuard
-from devstreams._observer import observers
-from devstreams._selection import order_after_current
-from devstreams._stream import Stream, StreamLike, as_stream
+from devstreams._core.device import DeviceGuard
+from devstreams._core.observer import observers
+from devstreams._core.selection import order_after_current
+from devstreams._core.stream import Stream, StreamLike, as_stream
+from devstreams.backends.base.backend import Backend
+from devstreams.backends.base.kernels import Function, Grid
 from devstreams.kernels._description import Description, Variant, as_grid
-from devstreams.kernels._loader import Function, Grid
 
 
 class Launcher:

@@ -9,10 +9,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from devstreams.backends.base.kernels import KernelLoader
 from devstreams.kernels import _cache
 from devstreams.kernels._description import Description, Variant, as_grid
 from devstreams.kernels._files import KERNELS_FOLDER, Files, Record
-from devstreams.kernels._loader import KernelLoader
 from devstreams.kernels._parameters import Parameter
 
 _SETTINGS = {"name", "grid", "output_indices", "num_warps", "shared_memory_bytes"}

@@ -14,14 +14,14 @@ from typing import Any
 
 import torch
 
-from devstreams._eager import eager
-from devstreams._observer import observers
-from devstreams._selection import order_after_current
-from devstreams._stream import Stream, StreamLike
+from devstreams._core.eager import eager
+from devstreams._core.observer import observers
+from devstreams._core.selection import order_after_current
+from devstreams._core.stream import Stream, StreamLike
+from devstreams.backends.base.kernels import FramedFunction, Function
 from devstreams.kernels._description import Variant
 from devstreams.kernels._guards import NotPlainError, guards_of
 from devstreams.kernels._launcher import Launcher
-from devstreams.kernels._loader import FramedFunction, Function
 from devstreams.kernels._parameters import ALIGNMENT, Parameter
 
 # Parameter `i` has the argument `a<i>`, and if that is not what gets packed, the value `v<i>`.

@@ -3,9 +3,9 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from devstreams._copies.engine import D2D, D2H, H2D, Limits
 from devstreams._copies.layout import Axis, Layout, merged
 from devstreams._copies.planner import Content, plan, plan_blocks
+from devstreams.backends.base.copies import D2D, D2H, H2D, Limits
 
 DMA = frozenset({H2D, D2H, D2D})
 GPU = Limits(DMA, DMA, DMA, DMA, max_pitch=(1 << 31) - 1, operators=True, pageable=True)

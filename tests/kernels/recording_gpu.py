@@ -5,7 +5,7 @@ import re
 import struct
 from types import SimpleNamespace
 
-from devstreams._driver import Driver
+from devstreams.backends.base.driver import Driver
 from devstreams.backends.cpu import CpuBackend
 from devstreams.backends.cuda import kernels
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 from recording_gpu import RecordingGpu
 
-from devstreams import _registry, kernels
+from devstreams import kernels
 
 HERE = Path(__file__).parent
 WARP_SIZES = {"cuda:90": 32, "rocm:gfx942": 64, "rocm:gfx1100": 32}
@@ -139,7 +139,7 @@ def cache_folder(functions, tmp_path, monkeypatch):
     import triton
     from triton.backends.compiler import GPUTarget
 
-    from devstreams.backends.triton_targets import triton_target
+    from devstreams.backends.base.targets import triton_target
 
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "cache"))
 

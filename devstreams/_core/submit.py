@@ -9,17 +9,17 @@ import torch
 from torch._C import _increment_version, _InferenceMode
 
 from devstreams._copies.checks import has_own_memory
-from devstreams._copies.engine import D2D, H2D, H2H
 from devstreams._copies.methods import Work
 from devstreams._copies.routes import Route
-from devstreams._event import Event
-from devstreams._lifetime import hold, protect
-from devstreams._monitor import monitor
-from devstreams._nesting import unnest
-from devstreams._observer import Selection, observers
-from devstreams._selection import order_after_current
-from devstreams._stream import Stream
-from devstreams._waiting import check_host_wait
+from devstreams._core.containers import unnest
+from devstreams._core.event import Event
+from devstreams._core.lifetime import hold, protect
+from devstreams._core.monitor import monitor
+from devstreams._core.observer import Selection, observers
+from devstreams._core.selection import order_after_current
+from devstreams._core.stream import Stream
+from devstreams._core.waiting import check_host_wait
+from devstreams.backends.base.copies import D2D, H2D, H2H
 
 Views: TypeAlias = Sequence[torch.Tensor | Selection]
 #: Gives the views that a copy reads, and those that it writes. Only observers need them.

@@ -11,9 +11,9 @@ import torch
 from numpy.typing import NDArray
 
 if TYPE_CHECKING:
-    from devstreams._backend import Backend
     from devstreams._copies.layout import Layout
-    from devstreams._stream import Stream
+    from devstreams._core.stream import Stream
+    from devstreams.backends.base.backend import Backend
 
 #: The directions, numbered as every vendor's runtime numbers them.
 H2H, H2D, D2H, D2D = range(4)

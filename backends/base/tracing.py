@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, ClassVar
 
 if TYPE_CHECKING:
-    from devstreams._backend import Backend
     from devstreams._races.lanes import Lanes
+    from devstreams.backends.base.backend import Backend
 
 
 class Tracer:

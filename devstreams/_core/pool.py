@@ -8,12 +8,12 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from devstreams._blocks import forget_unsure, keys_in_use, local, note_drop
-from devstreams._errors import DevStreamsError
+from devstreams._core.errors import DevStreamsError
+from devstreams._core.scopes import forget_unsure, keys_in_use, local, note_drop
 
 if TYPE_CHECKING:
-    from devstreams._backend import Backend
-    from devstreams._stream import Stream
+    from devstreams._core.stream import Stream
+    from devstreams.backends.base.backend import Backend
 
 #: The dropped queues of one device, priority and set of options, by stream id.
 Shelf = dict[int, "Stream"]

@@ -5,11 +5,11 @@ from __future__ import annotations
 import contextlib
 from typing import overload
 
-from devstreams import _registry
-from devstreams._backend import DeviceLike
-from devstreams._blocks import note_selection
-from devstreams._eager import eager
-from devstreams._stream import Stream, StreamLike, as_stream
+from devstreams._core import registry
+from devstreams._core.eager import eager
+from devstreams._core.scopes import note_selection
+from devstreams._core.stream import Stream, StreamLike, as_stream
+from devstreams.backends.base.backend import DeviceLike
 
 _NO_STREAM = contextlib.nullcontext()
 
@@ -17,20 +17,20 @@ _NO_STREAM = contextlib.nullcontext()
 @eager
 def current_stream(device: DeviceLike = None) -> Stream:
     """This thread's current stream on `device`."""
-    backend = _registry.default
+    backend = registry.default
     if device is None and backend is not None:
         try:
             return backend.streams[backend.get_stream(-1)]
         except KeyError:
             pass
-    backend, index = _registry.resolve(device)
+    backend, index = registry.resolve(device)
     return backend.current(index)
 
 
 @eager
 def default_stream(device: DeviceLike = None) -> Stream:
     """The stream that every thread starts with on `device`."""
-    backend, index = _registry.resolve(device)
+    backend, index = registry.resolve(device)
     return backend.default(index)
 
 

@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from devstreams._lifetime import protect
-from devstreams._stream import Stream
+from devstreams._core.lifetime import protect
+from devstreams._core.stream import Stream
 
 Grid = tuple[int, int, int]
 

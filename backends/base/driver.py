@@ -6,7 +6,7 @@ import ctypes
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from devstreams._errors import BackendUnavailableError, DriverError
+from devstreams._core.errors import BackendUnavailableError, DriverError
 
 
 class Function(NamedTuple):

@@ -19,17 +19,17 @@ from typing import (
 import torch
 from typing_extensions import Self
 
-from devstreams import _registry
-from devstreams._arguments import byte_count, describe, integer
-from devstreams._backend import Backend, DeviceLike, Key
-from devstreams._blocks import Block, in_turn, leave_out_of_order, local
-from devstreams._eager import eager, refuse_tracing
-from devstreams._observer import observers
-from devstreams._queue import Queue
-from devstreams._waiting import check_host_wait
+from devstreams._core import registry
+from devstreams._core.arguments import byte_count, describe, integer
+from devstreams._core.eager import eager, refuse_tracing
+from devstreams._core.observer import observers
+from devstreams._core.scopes import Block, in_turn, leave_out_of_order, local
+from devstreams._core.waiting import check_host_wait
+from devstreams.backends.base.backend import Backend, DeviceLike, Key
+from devstreams.backends.base.stream import Queue
 
 if TYPE_CHECKING:
-    from devstreams._event import Event
+    from devstreams._core.event import Event
 
 
 class SupportsCudaStream(Protocol):
@@ -87,10 +87,10 @@ class Stream(Queue):
     @classmethod
     def _resolve(cls, device: DeviceLike) -> tuple[Backend, int]:
         if cls.backend_name is None:
-            return _registry.resolve(device)
-        backend = _registry.default
+            return registry.resolve(device)
+        backend = registry.default
         if backend is None or not issubclass(backend.stream_class, cls):
-            backend = _registry.named(cls.backend_name)
+            backend = registry.named(cls.backend_name)
         return backend, backend.index_of(device)
 
     @classmethod
@@ -149,7 +149,7 @@ class Stream(Queue):
         """The stream that `pack` described: a default, pool or already seen stream."""
         code = integer("device_type", device_type)
         key = integer("stream_id", stream_id), integer("device_index", device_index), code
-        backend = _registry.with_code(code)
+        backend = registry.with_code(code)
         if not issubclass(backend.stream_class, cls):
             raise ValueError(f"device_type {code} is the {backend.name} backend's, not {cls}'s")
         return cast("Self", _existing(backend, key, backend.is_pool_stream))
@@ -343,11 +343,11 @@ def as_stream(obj: StreamLike, device: DeviceLike = None) -> Stream:
     if isinstance(obj, Stream):
         stream = obj
     elif isinstance(obj, torch.Stream):
-        backend = _registry.named(obj.device.type)
+        backend = registry.named(obj.device.type)
         key = obj.stream_id, obj.device_index, obj.device_type
         stream = _existing(backend, key, backend.is_torch_stream)
     elif isinstance(obj, torch.cpu.Stream):
-        stream = _registry.named("cpu").default(-1)
+        stream = registry.named("cpu").default(-1)
     elif hasattr(obj, "__cuda_stream__"):
         stream = _from_protocol(cast("SupportsCudaStream", obj), device)
     elif hasattr(obj, "__index__") and not isinstance(obj, bool | torch.Tensor):
@@ -358,7 +358,7 @@ def as_stream(obj: StreamLike, device: DeviceLike = None) -> Stream:
             f"an integer handle, not {describe(obj)}"
         )
     if device is not None:
-        backend, index = _registry.resolve(device)
+        backend, index = registry.resolve(device)
         if stream._key[1:] != (index, backend.device_code):
             raise ValueError(f"the stream is on {stream.device}, but the device is {device}")
     return stream
@@ -369,7 +369,7 @@ def _from_protocol(obj: SupportsCudaStream, device: DeviceLike) -> Stream:
     if not (isinstance(answer, tuple) and len(answer) == 2 and answer[0] == 0):
         raise ValueError(f"__cuda_stream__() must return (0, handle), not {describe(answer)}")
     # The protocol's name is torch's for this kind of device, on NVIDIA's GPUs and AMD's.
-    backend, handle = _registry.named("cuda"), byte_count("the stream's handle", answer[1])
+    backend, handle = registry.named("cuda"), byte_count("the stream's handle", answer[1])
     stream = backend.stream_class.from_handle(
         handle, backend.locate(handle) if device is None else device
     )

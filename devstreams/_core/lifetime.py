@@ -6,13 +6,13 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from devstreams._arguments import describe
-from devstreams._eager import eager
-from devstreams._event import Event
-from devstreams._monitor import monitor
-from devstreams._nesting import children, unnest
-from devstreams._observer import observers
-from devstreams._stream import Stream, StreamLike, as_stream
+from devstreams._core.arguments import describe
+from devstreams._core.containers import children, unnest
+from devstreams._core.eager import eager
+from devstreams._core.event import Event
+from devstreams._core.monitor import monitor
+from devstreams._core.observer import observers
+from devstreams._core.stream import Stream, StreamLike, as_stream
 
 # Beside a transfer this large a sweep is free, and it keeps the pinned pool from growing.
 SWEEP_BYTES = 1 << 20

@@ -9,10 +9,10 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from devstreams._per_thread import PerThread
+from devstreams._core.per_thread import PerThread
 
 if TYPE_CHECKING:
-    from devstreams._stream import Stream
+    from devstreams._core.stream import Stream
 
 # A call that puts some state back: the function and its arguments.
 Undo: TypeAlias = tuple[Callable[..., object], tuple[Any, ...]]

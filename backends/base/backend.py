@@ -10,17 +10,17 @@ from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias, cast
 
 import torch
 
-from devstreams._arguments import describe, integer
-from devstreams._errors import DevStreamsError
-from devstreams._observer import observers
-from devstreams._pool import StreamPool
-from devstreams._waiting import check_host_wait
+from devstreams._core.arguments import describe, integer
+from devstreams._core.errors import DevStreamsError
+from devstreams._core.observer import observers
+from devstreams._core.pool import StreamPool
+from devstreams._core.waiting import check_host_wait
 
 if TYPE_CHECKING:
-    from devstreams._copies.engine import CopyEngine
-    from devstreams._event import Event
-    from devstreams._stream import Stream
-    from devstreams.kernels._loader import KernelLoader
+    from devstreams._core.event import Event
+    from devstreams._core.stream import Stream
+    from devstreams.backends.base.copies import CopyEngine
+    from devstreams.backends.base.kernels import KernelLoader
 
 DeviceLike: TypeAlias = torch.device | str | int | None
 # Torch's name for a queue: stream id, device index and device type.
@@ -95,7 +95,7 @@ class Backend(abc.ABC):
         return f"<devstreams backend {self.name!r}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        from devstreams._registry import get_backend  # The registry imports this module.
+        from devstreams._core.registry import get_backend  # The registry imports this module.
 
         return get_backend, (self.name,)
 

@@ -8,9 +8,9 @@ from importlib.metadata import EntryPoint, entry_points
 
 import torch
 
-from devstreams._arguments import describe
-from devstreams._backend import Backend, DeviceLike, names_an_index
-from devstreams._errors import BackendUnavailableError
+from devstreams._core.arguments import describe
+from devstreams._core.errors import BackendUnavailableError
+from devstreams.backends.base.backend import Backend, DeviceLike, names_an_index
 
 ENTRY_POINT_GROUP = "devstreams.backends"
 OVERRIDE_VARIABLE = "DEVSTREAMS_BACKEND"

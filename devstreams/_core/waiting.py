@@ -8,11 +8,11 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from devstreams._arguments import seconds
-from devstreams._errors import DevStreamsError
+from devstreams._core.arguments import seconds
+from devstreams._core.errors import DevStreamsError
 
 if TYPE_CHECKING:
-    from devstreams._stream import Stream
+    from devstreams._core.stream import Stream
 
 # The shortest sleep takes about 100 microseconds, which is under 1% of a wait this long.
 _SPIN_SECONDS = 0.015

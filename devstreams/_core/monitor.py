@@ -16,12 +16,12 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from devstreams._daemon import Bell, Daemon
-from devstreams._holds import Holds, is_over
+from devstreams._core.daemon import Bell, Daemon
+from devstreams._core.holds import Holds, is_over
 
 if TYPE_CHECKING:
-    from devstreams._event import Event
-    from devstreams._stream import Stream
+    from devstreams._core.event import Event
+    from devstreams._core.stream import Stream
 
 # Someone who waits is answered within 2% of the time waited, within these bounds.
 _SHORTEST_PAUSE, _LONGEST_PAUSE, _PAUSE_FRACTION = 5e-5, 1e-3, 0.02

@@ -9,9 +9,9 @@ import torch
 from typing_extensions import Self
 
 if TYPE_CHECKING:
-    from devstreams._backend import Backend, Key
-    from devstreams._pool import Shelf
-    from devstreams._stream import Stream
+    from devstreams._core.pool import Shelf
+    from devstreams._core.stream import Stream
+    from devstreams.backends.base.backend import Backend, Key
 
 #: A backend's stream class puts these in its `__slots__`. `Stream` cannot, because its layout
 #: would then conflict with that of the vendor's class.

@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 
-from devstreams import _registry
-from devstreams._arguments import byte_count, describe, integer
-from devstreams._backend import Backend, DeviceLike
-from devstreams._device import DeviceGuard
-from devstreams._eager import eager
-from devstreams._selection import current_stream
-from devstreams._stream import StreamLike, as_stream
+from devstreams._core import registry
+from devstreams._core.arguments import byte_count, describe, integer
+from devstreams._core.device import DeviceGuard
+from devstreams._core.eager import eager
+from devstreams._core.selection import current_stream
+from devstreams._core.stream import StreamLike, as_stream
+from devstreams.backends.base.backend import Backend, DeviceLike
 
 # The allocators cannot tell our pointers from a live tensor's, and would free either.
 _live: dict[int, Backend] = {}
@@ -58,6 +58,6 @@ def empty_pinned(
     shape = tuple(byte_count(f"size[{axis}]", length) for axis, length in enumerate(lengths))
     if dtype is not None and not isinstance(dtype, torch.dtype):
         raise TypeError(f"dtype must be a torch.dtype, not {describe(dtype)}")
-    backend, index = _registry.resolve(device)
+    backend, index = registry.resolve(device)
     with DeviceGuard(backend, index):
         return backend.empty_pinned(shape, dtype)

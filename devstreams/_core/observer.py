@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 if TYPE_CHECKING:
     import torch
 
-    from devstreams._stream import Stream
+    from devstreams._core.stream import Stream
 
 
 class Selection(NamedTuple):

@@ -9,8 +9,8 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from devstreams._backend import Key
-    from devstreams._event import Event
+    from devstreams._core.event import Event
+    from devstreams.backends.base.backend import Key
 
 # A busy program starves the monitor of the GIL, so after this many holds it sweeps for itself.
 _BACKLOG = 64

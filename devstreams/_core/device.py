@@ -5,11 +5,11 @@ from __future__ import annotations
 import torch
 from typing_extensions import Self
 
-from devstreams import _registry
-from devstreams._arguments import integer
-from devstreams._backend import Backend, DeviceLike
-from devstreams._blocks import leave_out_of_order, local
-from devstreams._eager import eager
+from devstreams._core import registry
+from devstreams._core.arguments import integer
+from devstreams._core.eager import eager
+from devstreams._core.scopes import leave_out_of_order, local
+from devstreams.backends.base.backend import Backend, DeviceLike
 
 
 class DeviceGuard:
@@ -59,15 +59,15 @@ def device(device: DeviceLike) -> DeviceGuard:
     """A context manager that makes `device` current, and restores the first device on exit."""
     if type(device) is int:
         try:
-            return _guards[_registry.default][device]
+            return _guards[registry.default][device]
         except KeyError:
-            backend, index = _registry.resolve(device)
+            backend, index = registry.resolve(device)
             return _guards.setdefault(backend, {}).setdefault(device, DeviceGuard(backend, index))
-    return DeviceGuard(*_registry.resolve(device))
+    return DeviceGuard(*registry.resolve(device))
 
 
 @eager
 def current_device() -> torch.device:
     """This thread's current accelerator, else the CPU."""
-    backend = _registry.default or _registry.default_backend()
+    backend = registry.default or registry.default_backend()
     return backend.devices[backend.get_stream(-1)[1]]

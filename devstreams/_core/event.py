@@ -14,18 +14,18 @@ from typing import TYPE_CHECKING, Any, cast
 import torch
 from typing_extensions import Self
 
-from devstreams import _registry
-from devstreams._arguments import describe
-from devstreams._backend import Backend, DeviceLike, names_an_index
-from devstreams._eager import eager, refuse_tracing
-from devstreams._errors import DevStreamsError
-from devstreams._monitor import monitor
-from devstreams._observer import observers
-from devstreams._stream import Stream, StreamLike, as_stream
-from devstreams._waiting import check_host_wait, poll, timed_out
+from devstreams._core import registry
+from devstreams._core.arguments import describe
+from devstreams._core.eager import eager, refuse_tracing
+from devstreams._core.errors import DevStreamsError
+from devstreams._core.monitor import monitor
+from devstreams._core.observer import observers
+from devstreams._core.stream import Stream, StreamLike, as_stream
+from devstreams._core.waiting import check_host_wait, poll, timed_out
+from devstreams.backends.base.backend import Backend, DeviceLike, names_an_index
 
 if TYPE_CHECKING:
-    from devstreams._monitor import Watch
+    from devstreams._core.monitor import Watch
 
 _log = logging.getLogger("devstreams")
 _allocate = torch.Event.__new__
@@ -60,7 +60,7 @@ class Event(torch.Event):
 
     @eager
     def __new__(cls, device: DeviceLike = None, enable_timing: bool = False) -> Self:
-        backend, index = _registry.resolve(device)
+        backend, index = registry.resolve(device)
         if not isinstance(enable_timing, bool):
             raise TypeError(f"enable_timing must be True or False, not {describe(enable_timing)}")
         kind: Any = cls if issubclass(cls, backend.event_class) else backend.event_class

@@ -1,0 +1,1 @@
+"""The contract between devstreams and a backend."""

@@ -1,0 +1,1 @@
+"""Streams, events and the rules that every feature shares. It imports no feature."""
