@@ -21,7 +21,7 @@ import triton.language as tl
 
 import devstreams as ds
 from devstreams import kernels
-from devstreams.kernels._compiler import compile_function
+from devstreams.kernels._compile.compiler import compile_function
 
 ROUNDS, CALLS = 25, 300
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, ClassVar
 
 if TYPE_CHECKING:
-    from devstreams._races.lanes import Lanes
+    from devstreams._races.model.lanes import Lanes
     from devstreams.backends.base.backend import Backend
 
 

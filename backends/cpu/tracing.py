@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from devstreams._races.lanes import Lanes
+from devstreams._races.model.lanes import Lanes
 from devstreams.backends.base import tracing
 from devstreams.backends.cpu import backend
 

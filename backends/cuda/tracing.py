@@ -13,8 +13,8 @@ import torch
 from torch.cuda import _gpu_trace
 
 from devstreams._core.eager import eager
-from devstreams._races.lanes import Lanes
-from devstreams._races.order import Lane
+from devstreams._races.model.lanes import Lanes
+from devstreams._races.model.order import Lane
 from devstreams.backends.base import tracing
 from devstreams.backends.cuda.backend import GpuBackend
 

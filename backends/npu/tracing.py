@@ -11,8 +11,8 @@ import os
 from types import FrameType
 
 from devstreams._core.stream import as_stream
-from devstreams._races.lanes import Lanes
-from devstreams._races.order import Lane
+from devstreams._races.model.lanes import Lanes
+from devstreams._races.model.order import Lane
 from devstreams.backends.base import tracing
 from devstreams.backends.npu.vendor import npu
 

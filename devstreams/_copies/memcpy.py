@@ -6,9 +6,9 @@ import torch
 
 from devstreams._copies import checks
 from devstreams._copies.geometry import Geometry, check_dense, geometry, recall
+from devstreams._copies.methods.views import as_words
 from devstreams._copies.routes import may_overlap, route_for
 from devstreams._copies.shortcut import shortcut
-from devstreams._copies.views import as_words
 from devstreams._core import registry
 from devstreams._core.arguments import byte_count, describe
 from devstreams._core.eager import eager

@@ -6,10 +6,11 @@ from collections.abc import Callable
 
 import torch
 
-from devstreams._copies import checks, methods, planner
-from devstreams._copies.dma import Send
+from devstreams._copies import checks, planner
 from devstreams._copies.geometry import Geometry
 from devstreams._copies.layout import WIDEST_WORD
+from devstreams._copies.methods import runner as methods
+from devstreams._copies.methods.dma import Send
 from devstreams._copies.planner import Content, Plan
 from devstreams._core.lifetime import SWEEP_BYTES
 from devstreams.backends.base.backend import Backend

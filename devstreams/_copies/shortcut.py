@@ -16,7 +16,7 @@ from torch.autograd import forward_ad
 from devstreams._copies.checks import is_plain
 from devstreams._copies.geometry import Geometry
 from devstreams._copies.layout import WIDEST_WORD
-from devstreams._copies.methods import Work
+from devstreams._copies.methods.runner import Work
 from devstreams._copies.routes import Route, flat_route
 from devstreams._core import registry
 from devstreams._core.event import Event

@@ -9,7 +9,7 @@ import torch
 from torch._C import _increment_version, _InferenceMode
 
 from devstreams._copies.checks import has_own_memory
-from devstreams._copies.methods import Work
+from devstreams._copies.methods.runner import Work
 from devstreams._copies.routes import Route
 from devstreams._core.containers import unnest
 from devstreams._core.event import Event

@@ -12,6 +12,6 @@ def check_races() -> AbstractContextManager[None]:
     It judges by the waits that the program makes, never by timing. Threads that start inside the
     block are checked too, and their races are raised when it ends. Blocks may nest.
     """
-    from devstreams._races.session import checking
+    from devstreams._races.capture.session import checking
 
     return checking()

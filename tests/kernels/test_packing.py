@@ -9,6 +9,7 @@ import torch
 from recording_gpu import RecordingGpu
 
 from devstreams import kernels
+from devstreams._core import registry
 
 HERE = Path(__file__).parent
 WARP_SIZES = {"cuda:90": 32, "rocm:gfx942": 64, "rocm:gfx1100": 32}
@@ -24,7 +25,7 @@ def gpu(gcc, tmp_path, monkeypatch):
 
     def gpu(target):
         backend = RecordingGpu(library, target)
-        monkeypatch.setattr(_registry, "default", backend)
+        monkeypatch.setattr(registry, "default", backend)
         return backend
 
     return gpu

@@ -1,0 +1,1 @@
+"""Copies of scattered blocks between paged caches."""

@@ -1,0 +1,237 @@
+"""Runs a plan for scattered blocks, whose layout is that of one block."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from typing import TypeAlias
+
+import numpy as np
+import torch
+
+from devstreams._copies.blocks.caches import Caches, of_caches
+from devstreams._copies.blocks.indices import runs
+from devstreams._copies.blocks.tables import Table
+from devstreams._copies.costs import are_columns
+from devstreams._copies.geometry import recall
+from devstreams._copies.layout import Axis, Layout
+from devstreams._copies.methods import dma, staging
+from devstreams._copies.methods import runner as methods
+from devstreams._copies.methods.kernel import indexed_kernel
+from devstreams._copies.methods.views import WORDS, as_words
+from devstreams._copies.planner import SLOT_BYTES, Content, Plan, plan_blocks
+from devstreams._copies.routes import Route, route_for
+from devstreams._core.stream import Stream
+from devstreams.backends.base.copies import D2D, D2H, H2D, H2H, Integers
+
+# A gather this large stays in the host's cache until it is scattered.
+_HOST_GATHER_BYTES = 1 << 19
+_GATHER_BYTES = 64 << 20
+# Up to this many bytes, a kernel reads its indices over the link sooner than they are uploaded.
+_NEAR_TABLE_BYTES = 4 << 20
+# From here on `index_select` shares out each block, and not the list, which leaves threads idle.
+_WIDE_ELEMENTS = 1 << 15
+
+# The destination's indices and the source's, the stream, and the two caches.
+_Job: TypeAlias = tuple[Integers, Integers, Stream, torch.Tensor, torch.Tensor]
+
+
+class BlockRoute(Route):
+    """For about `count` blocks, given the route for a `single` one."""
+
+    def __init__(self, single: Route, caches: Caches, plan: Plan, count: int) -> None:
+        self.single, self.caches, self.block_bytes = single, caches, plan.layout.nbytes
+        self.send_one = methods.sender(single.engine, single.plan)
+        super().__init__(single.engine, plan, self._run, count * self.block_bytes)
+
+    def _run(
+        self, to: Integers, source: Integers, stream: Stream, dst: torch.Tensor, src: torch.Tensor
+    ) -> None:
+        if not len(to):
+            return
+        if self.blocks:  # These methods read them bit by bit, and they could lie within `dst`.
+            to, source = to.copy(), source.copy()
+        for name in self.plan.methods:
+            if _METHODS[name](self, (to, source, stream, dst, src)):
+                # The host's memory is held only for an upload, and only for its first method.
+                if self.blocks and (self.kind == D2H or name != self.plan.methods[0]):
+                    methods.wait_for(stream)
+                return
+        raise methods.refused(stream, self.plan.methods)
+
+    @functools.cached_property
+    def launch(self) -> Callable[[Stream, int, int, int, int], bool]:
+        spans = self.caches.dst_span, self.caches.src_span
+        return indexed_kernel(self.engine, self.plan, self.caches.steps, spans)
+
+
+def block_route(single: Route, caches: Caches, count: int) -> BlockRoute:
+    """A server's counts vary from call to call, so those within a quarter share a route."""
+    dropped = max(0, count.bit_length() - 3)
+    return _block_route(single, caches, count >> dropped << dropped, torch.get_num_threads())
+
+
+@functools.lru_cache(maxsize=1024)
+def _block_route(single: Route, caches: Caches, count: int, threads: int) -> BlockRoute:
+    plan = plan_blocks(single.plan, count, max(caches.lengths), single.engine.limits, threads)
+    return BlockRoute(single, caches, plan, count)
+
+
+def _kernel(route: BlockRoute, job: _Job) -> bool:
+    """In one launch, because a second could find the device full of other work."""
+    to, source, stream, dst, src = job
+    count = len(to)
+    table = Table.take(route.engine, stream, to, source)
+    try:
+        address = table.mapped()
+        far = count * route.block_bytes > _NEAR_TABLE_BYTES and not stream._capturing()
+        if far or address is None:
+            with methods.selected(stream):
+                address = table.upload(stream).data_ptr()
+        return route.launch(stream, dst.data_ptr(), src.data_ptr(), address, count)
+    finally:
+        table.give_back(stream)
+
+
+def _batched(route: BlockRoute, job: _Job) -> bool:
+    to, source, stream, dst, src = job
+    engine, layout, caches = route.engine, route.plan.layout, route.caches
+    dst_start, src_start = dst.data_ptr(), src.data_ptr()
+    (width, axes), (dst_step, src_step) = layout, caches.steps
+    if engine.indexed is not None:
+        written = dst_start, caches.lengths[0], dst_step
+        read = src_start, caches.lengths[1], src_step
+        engine.indexed(layout, written, read, to, source)
+        return True
+    # Each entry costs the host a microsecond, so neighbours are joined.
+    if dst_step == src_step == width:
+        to, source, lengths = runs(to, source)
+        sizes = np.repeat(lengths * width, layout.rows) if axes else lengths * width
+    else:
+        sizes = np.full(len(to) * layout.rows, width)
+    firsts = to * dst_step + dst_start, source * src_step + src_start
+    return dma.send_batch(engine, stream, route.kind, *dma.spread(axes, *firsts), sizes)
+
+
+def _looped(route: BlockRoute, job: _Job) -> bool:
+    to, source, stream, dst, src = job
+    pairs = list(zip(to.tolist(), source.tolist(), strict=True))
+    single, dim, (dst_step, src_step) = route.single, route.caches.dim, route.caches.steps
+    if route.send_one is not None:
+        if single.blocks:
+            methods.wait_for(stream)
+        dst_start, src_start = dst.data_ptr(), src.data_ptr()
+        for i, j in pairs:
+            if not route.send_one(stream, dst_start + i * dst_step, src_start + j * src_step):
+                break
+        else:
+            return True
+    plan = single.plan
+    if plan.methods[0] == "torch" and plan.content is Content.BYTES and not single.blocks:
+        with methods.selected(stream):
+            for i, j in pairs:
+                dst.select(dim, i).copy_(src.select(dim, j))
+    else:
+        for i, j in pairs:
+            single.run(stream, dst.select(dim, i), src.select(dim, j))
+    return True
+
+
+def _as_integers(route: BlockRoute, job: _Job) -> tuple[torch.Tensor, torch.Tensor]:
+    """The caches with their blocks first, in a dtype that every indexing operator has."""
+    to, _, _, dst, src = job
+    plan, caches, operators = route.plan, route.caches, route.engine.limits.operators
+    if operators and len(to) * route.block_bytes < methods.WIDEN_BYTES:
+        dst, src = dst.view(WORDS[dst.itemsize]), src.view(WORDS[src.itemsize])
+        return (
+            (dst.movedim(caches.dim, 0), src.movedim(caches.dim, 0)) if caches.dim else (dst, src)
+        )
+    layout = Layout(plan.layout.width, (Axis(1, *caches.steps), *plan.layout.axes))
+    views = as_words(layout, plan.word if operators else 1, dst, src)
+    written, read = (
+        view.as_strided((length, *view.shape[1:]), view.stride())
+        for view, length in zip(views, caches.lengths, strict=True)
+    )
+    return written, read
+
+
+def _torch(route: BlockRoute, job: _Job) -> bool:
+    """Gathers and scatters, a bounded amount at a time."""
+    to, source, stream, dst, src = job
+    count, kind = len(to), route.kind
+    dim, most = 0, _GATHER_BYTES
+    if kind == H2H and are_columns(route.plan.layout):
+        dim = route.caches.dim
+        dst, src = dst.view(WORDS[dst.itemsize]), src.view(WORDS[src.itemsize])
+    else:
+        dst, src = _as_integers(route, job)
+        if kind == H2H:
+            most = _HOST_GATHER_BYTES * torch.get_num_threads()
+    if route.blocks:
+        methods.wait_for(stream)
+    with methods.selected(stream):
+        if kind == D2D:
+            table = Table.take(route.engine, stream, to, source)
+            try:
+                written, read = table.upload(stream)[: 2 * count].long().view(2, count)
+            finally:
+                table.give_back(stream)
+        else:
+            written = torch.from_numpy(to).to(dst.device, non_blocking=True)
+            read = torch.from_numpy(source).to(src.device, non_blocking=True)
+        step = max(1, most // route.block_bytes)
+        for start in range(0, count, step):
+            into, out_of = (
+                (written[start : start + step], read[start : start + step])
+                if step < count
+                else (written, read)
+            )
+            gathered = src.index_select(dim, out_of).to(dst.device, non_blocking=kind == H2D)
+            dst.index_copy_(dim, into, gathered)
+    return True
+
+
+def _staged(route: BlockRoute, job: _Job) -> bool:
+    """The host gathers into pinned buffers or scatters from them. The device does the rest."""
+    to, source, stream, _, _ = job
+    upload, size = route.kind == H2D, route.block_bytes
+    order = 1 if upload else -1
+    device, host = _as_integers(route, job)[::order]
+    here, there = (to, source)[::order]
+    count = max(1, staging.piece_bytes(size * len(here)) // size)
+    # All of a slot, so that its route does not depend on the count.
+    shape = SLOT_BYTES // size, *host.shape[1:]
+    strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+    def steps(slot: staging.Slot, start: int) -> staging.Steps:
+        index = torch.from_numpy(there[start : start + count])
+        buffer = slot.view(host.dtype, shape, strides)
+        pinned, (dst, src) = buffer[: len(index)], (device, buffer)[::order]
+        caches = recall(of_caches, dst, src, 0)
+        single = route_for(caches, stream._backend, dst, src, Content.BYTES)
+        lists = (here[start : start + count], np.arange(len(index)))[::order]
+
+        def on_host() -> None:
+            if upload and host.itemsize > 1 and size >= _WIDE_ELEMENTS * host.itemsize:
+                torch.ops.aten.index.Tensor_out(host, [index], out=pinned)
+            elif upload:
+                torch.index_select(host, 0, index, out=pinned)
+            else:
+                host.index_copy_(0, index, pinned)
+
+        cross = block_route(single, caches, len(index)).run
+        return on_host, functools.partial(cross, *lists, stream, dst, src)
+
+    methods.wait_for(stream)
+    with methods.selected(stream):
+        return staging.pipeline(stream, range(0, len(here), count), steps, upload=upload)
+
+
+_METHODS = {
+    "kernel": _kernel,
+    "batched": _batched,
+    "looped": _looped,
+    "staged": _staged,
+    "torch": _torch,
+}

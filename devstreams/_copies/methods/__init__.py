@@ -1,0 +1,1 @@
+"""The ways to move the bytes of one layout."""

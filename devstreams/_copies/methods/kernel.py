@@ -1,0 +1,172 @@
+"""The method that runs our Triton kernel, which addresses pinned memory directly."""
+
+from __future__ import annotations
+
+import functools
+import logging
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+from devstreams._copies.costs import KERNEL_AXES, kernel_programs
+from devstreams._copies.layout import WIDEST_WORD, Axis, Layout, addresses, span
+from devstreams._copies.methods.dma import Send
+from devstreams._copies.planner import MOST_WORDS, Plan
+from devstreams._core.stream import Stream
+from devstreams.backends.base.copies import D2D, D2H, H2D, CopyEngine
+
+if TYPE_CHECKING:
+    from devstreams.backends.base.kernels import Function
+
+# 16 warps are within a block's limit of 1,024 threads where a warp has 64.
+_WARPS = 16
+_STEP = 2048
+# A copy this brief waits on the link's latency, and is over before it slows other kernels.
+_BRIEF_STEPS, _BRIEF_GRID = 32, 16
+# Memory is pinned in whole pages, of at least this size.
+_PAGE = 4096
+
+_log = logging.getLogger("devstreams")
+_functions: dict[tuple[CopyEngine, int, int], Function | None] = {}
+_compiling = threading.Lock()
+
+
+class _Launch(NamedTuple):
+    """The launches for a layout: one at each position along `looped`."""
+
+    looped: tuple[Axis, ...]
+    words: int
+    most_programs: int
+    #: Those that follow the count of words.
+    arguments: tuple[int, ...]
+
+    def queue(self, function: Function, stream: Stream, words: int, *pointers: int) -> None:
+        dst, src, dst_table, src_table = pointers
+        steps = -(-words // _STEP)
+        most = self.most_programs if steps > _BRIEF_STEPS else max(self.most_programs, _BRIEF_GRID)
+        grid = min(steps, most), 1, 1
+        for to, source in addresses(self.looped, dst, src) if self.looped else ((dst, src),):
+            values = to, source, dst_table, src_table, words, *self.arguments
+            function.launch(stream, grid, values)
+
+
+def _compiled(engine: CopyEngine, index: int, word: int) -> Function | None:
+    try:
+        from devstreams._copies.methods.triton_source import copy_words
+        from devstreams.kernels._compile.compiler import compile_function
+
+        pointer = "*i64:16" if word == WIDEST_WORD else f"*i{8 * word}"
+        signature = dict.fromkeys(copy_words.arg_names[:-3], "i32")
+        signature.update(dst=pointer, src=pointer, dst_table="*i32", src_table="*i32")
+        for axis in range(KERNEL_AXES):
+            signature[f"dst{axis}"] = signature[f"src{axis}"] = "i64"
+        lanes = 2 if word == WIDEST_WORD else 1
+        return compile_function(
+            copy_words,
+            engine.backend.devices[index],
+            signature=signature,
+            constants={"LANES": lanes, "STEP": _STEP, "FENCE": engine.fence},
+            num_warps=_WARPS,
+        )
+    except Exception as error:  # Whatever went wrong, another method gives the same bytes.
+        _log.warning("copies will not use their kernel, which did not load: %s", error)
+        return None
+
+
+@functools.lru_cache(maxsize=1024)
+def _launch(layout: Layout, kind: int, word: int, *, indexed: bool = False) -> _Launch:
+    """With `indexed`, the first axis is the one that the tables index."""
+    first, rest = layout.axes[:indexed], layout.axes[indexed:]
+    extra = max(0, len(layout.axes) - KERNEL_AXES)
+    axes = (*first, *rest[extra:]) or (Axis(1, 0, 0),)
+    arguments = [int(indexed), int(kind == D2H), layout.width // word]
+    for position, axis in enumerate((*axes, *[Axis(1, 0, 0)] * (KERNEL_AXES - len(axes)))):
+        arguments += (axis.length, axis.dst // word, axis.src // word)[position == 0 :]
+    programs = kernel_programs(kind, word, layout.width if indexed else 0)
+    words = Layout(layout.width, axes).nbytes // word
+    return _Launch(rest[:extra], words, programs, tuple(arguments))
+
+
+def _mapped(engine: CopyEngine, stream: Stream, address: int, reach: int) -> int | None:
+    # Torch calls a storage pinned if its first byte is, and a kernel faults on any that is not.
+    first = engine.mapped(stream, address)
+    if first is None or address % _PAGE + reach < _PAGE:
+        return first
+    return first if engine.mapped(stream, address + reach) == first + reach else None
+
+
+def _locate(
+    engine: CopyEngine, stream: Stream, plan: Plan, dst: int, src: int, spans: Sequence[int]
+) -> tuple[Function, int, int] | None:
+    """The kernel, and the two addresses as it sees them."""
+    key = engine, stream._key[1], plan.word
+    if key not in _functions:
+        with _compiling:
+            if key not in _functions:
+                _functions[key] = _compiled(*key)
+    function = _functions[key]
+    to = dst if plan.kind in (H2D, D2D) else _mapped(engine, stream, dst, spans[0] - 1)
+    source = src if plan.kind in (D2H, D2D) else _mapped(engine, stream, src, spans[1] - 1)
+    return None if function is None or to is None or source is None else (function, to, source)
+
+
+def _parts(layout: Layout, most: int, dst: int, src: int) -> Iterator[tuple[Layout, int, int]]:
+    """Splits a layout into parts of at most `most` bytes, and gives their addresses."""
+    width, axes = layout
+    if layout.nbytes <= most:
+        yield layout, dst, src
+    elif not axes:
+        for start in range(0, width, most):
+            yield Layout(min(most, width - start)), dst + start, src + start
+    else:
+        length, dst_stride, src_stride = axes[0]
+        count = max(1, most // Layout(width, axes[1:]).nbytes)
+        for start in range(0, length, count):
+            outer = (Axis(min(count, length - start), dst_stride, src_stride),) if count > 1 else ()
+            part = Layout(width, (*outer, *axes[1:]))
+            yield from _parts(part, most, dst + start * dst_stride, src + start * src_stride)
+
+
+def kernel(engine: CopyEngine, plan: Plan) -> Send:
+    layout, kind, word = plan.layout, plan.kind, plan.word
+    spans = [span(layout.shape, layout.strides(of_src=side)) for side in (False, True)]
+    whole = _launch(layout, kind, word)
+
+    def send(stream: Stream, dst: int, src: int) -> bool:
+        located = _locate(engine, stream, plan, dst, src, spans)
+        if located is None:
+            return False
+        function, dst, src = located
+        if whole.words <= MOST_WORDS:
+            whole.queue(function, stream, whole.words, dst, src, 0, 0)
+            return True
+        for part, to, source in _parts(layout, MOST_WORDS * word, dst, src):
+            launch = _launch(part, kind, word)
+            launch.queue(function, stream, launch.words, to, source, 0, 0)
+        return True
+
+    return send
+
+
+def indexed_kernel(
+    engine: CopyEngine, plan: Plan, steps: Sequence[int], spans: Sequence[int]
+) -> Callable[[Stream, int, int, int, int], bool]:
+    """For blocks of at most `MOST_WORDS` words, in two caches with these strides and spans.
+
+    After the two addresses, the result takes that of a `Table` and its count of blocks.
+    """
+    block = Layout(plan.layout.width, (Axis(1, *steps), *plan.layout.axes))
+    one = _launch(block, plan.kind, plan.word, indexed=True)
+    most = MOST_WORDS // one.words
+
+    def send(stream: Stream, dst: int, src: int, table: int, count: int) -> bool:
+        located = _locate(engine, stream, plan, dst, src, spans)
+        if located is None:
+            return False
+        function, dst, src = located
+        for start in range(0, count, most):
+            tables = table + 4 * start, table + 4 * (count + start)
+            one.queue(function, stream, min(most, count - start) * one.words, dst, src, *tables)
+        return True
+
+    return send

@@ -1,0 +1,1 @@
+"""`fork`, `Branch` and `StreamList`: overlap on side streams."""

@@ -1,0 +1,1 @@
+"""How the checker learns what a program does: operators, our calls and Python methods."""

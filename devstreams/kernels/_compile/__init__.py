@@ -1,0 +1,1 @@
+"""Compiles Triton functions, for archives and for our own use."""

@@ -1,0 +1,1 @@
+"""Checks the arguments of a loaded kernel, and queues it."""
