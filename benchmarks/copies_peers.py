@@ -10,7 +10,7 @@ import torch
 
 import devstreams as ds
 from devstreams._copies.geometry import of_views
-from devstreams.backends.cuda.copies import CUDA, Memcpy2D, MemcpyAttributes
+from devstreams.backends.gpu.copies import CUDA, Memcpy2D, MemcpyAttributes
 
 MB = 1 << 20
 ARENA = 1024 * MB

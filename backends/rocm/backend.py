@@ -8,7 +8,7 @@ from ctypes import byref, c_int
 import torch
 
 from devstreams._core.errors import BackendUnavailableError
-from devstreams.backends.cuda.backend import GpuBackend
+from devstreams.backends.gpu.backend import GpuBackend
 from devstreams.backends.rocm.api import API, HipDriver, linked_library
 from devstreams.backends.rocm.stream import RocmStream
 

@@ -2,7 +2,7 @@
 
 from ctypes import byref, c_int
 
-from devstreams.backends.cuda.stream import GpuStream
+from devstreams.backends.gpu.stream import GpuStream
 from devstreams.backends.rocm.api import API
 
 

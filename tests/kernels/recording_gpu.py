@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 from devstreams.backends.base.driver import Driver
 from devstreams.backends.cpu import CpuBackend
-from devstreams.backends.cuda import kernels
+from devstreams.backends.gpu import kernels
 
 
 class _Launch(ctypes.Structure):

@@ -15,9 +15,9 @@ from devstreams._core.event import Event
 from devstreams._core.stream import Stream
 from devstreams.backends.base.backend import Backend, Key
 from devstreams.backends.base.driver import Api, Driver
-from devstreams.backends.cuda import nccl
 from devstreams.backends.cuda.api import API, LIBRARY, explain
-from devstreams.backends.cuda.stream import CudaStream
+from devstreams.backends.gpu import nccl
+from devstreams.backends.gpu.stream import CudaStream
 
 # A pool stream's id is odd, and packs 4 bits of priority and 5 of position above that bit.
 _POOL_IDS = range(1, 1 << 10, 2)
@@ -45,7 +45,7 @@ class GpuBackend(Backend):
     device_type = "cuda"
     device_code = 1
     event_class = Event
-    package = "devstreams.backends.cuda"
+    package = "devstreams.backends.gpu"
     api: ClassVar[Api]
 
     def __init__(self, driver: Driver) -> None:

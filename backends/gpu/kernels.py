@@ -26,7 +26,7 @@ from devstreams.backends.base.kernels import (
     Grid,
     KernelLoader,
 )
-from devstreams.backends.cuda.backend import GpuBackend
+from devstreams.backends.gpu.backend import GpuBackend
 
 # Triton appends pointers to global and to profiling scratch memory. Both stay null.
 _HIDDEN = "PP"

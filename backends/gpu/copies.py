@@ -15,7 +15,7 @@ from devstreams.backends.base.copies import D2D, D2H, H2D, H2H, CopyEngine, Inte
 from devstreams.backends.base.driver import Api, Constant, Function
 
 if TYPE_CHECKING:
-    from devstreams.backends.cuda.backend import GpuBackend
+    from devstreams.backends.gpu.backend import GpuBackend
 
 
 class Memcpy2D(ctypes.Structure):

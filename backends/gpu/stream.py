@@ -18,7 +18,7 @@ from devstreams._core.stream import Stream, StreamLike
 from devstreams.backends.base.stream import STREAM_SLOTS
 
 if TYPE_CHECKING:
-    from devstreams.backends.cuda.backend import GpuBackend
+    from devstreams.backends.gpu.backend import GpuBackend
 
 # An event, and its native handle.
 Mark = tuple[torch.Event, Any]

@@ -16,7 +16,7 @@ from devstreams._core.eager import eager
 from devstreams._races.model.lanes import Lanes
 from devstreams._races.model.order import Lane
 from devstreams.backends.base import tracing
-from devstreams.backends.cuda.backend import GpuBackend
+from devstreams.backends.gpu.backend import GpuBackend
 
 
 class Tracer(tracing.Tracer):

@@ -1,0 +1,1 @@
+"""What CUDA and ROCm share. Torch calls both `cuda`."""
