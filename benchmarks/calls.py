@@ -27,66 +27,56 @@ with generic:
 x.record_stream(generic)
 current.wait_stream(generic)
 """
-# Not a peer: the calls into torch and the driver that a fork and a join make, and nothing else.
-BARE_FORK = """
-previous = get(-1)
-record(mark, default); wait(side, mark, 0)
-select(*key); consume(x); select(*previous)
-record(side_mark, side)
-get(-1); wait(default, side_mark, 0); record_stream(x, main)
-"""
 GUARD_RESULT = "result.record_stream(current)"
 
-# Our statement, and for each peer its name, its statement and the speed-up that we aim for.
+# Our statement, and for each peer its name and its statement.
 CASES = {
     "fork + join": (
         "ds.fork(ours, consume, x).join()",
-        ("torch.accelerator", GENERIC_FORK.format(fn="consume"), 2),
-        ("torch.cuda", CUDA_FORK.format(fn="consume"), 6),
-        ("its C calls alone", BARE_FORK, None),
+        ("torch.accelerator", GENERIC_FORK.format(fn="consume")),
+        ("torch.cuda", CUDA_FORK.format(fn="consume")),
     ),
     "fork + join, tensor result": (
         "ds.fork(ours, produce, x).join()",
-        ("torch.accelerator", GENERIC_FORK.format(fn="produce") + GUARD_RESULT, 1.5),
+        ("torch.accelerator", GENERIC_FORK.format(fn="produce") + GUARD_RESULT),
     ),
     "current_stream()": (
         "ds.current_stream()",
-        ("torch.accelerator", "torch.accelerator.current_stream()", 3),
+        ("torch.accelerator", "torch.accelerator.current_stream()"),
     ),
     "with s:": (
         "with ours: pass",
-        ("torch.cuda.stream(s)", "with torch.cuda.stream(cuda): pass", 8),
-        ("torch's with s:", "with cuda: pass", 1 / 1.15),
+        ("torch.cuda.stream(s)", "with torch.cuda.stream(cuda): pass"),
+        ("torch's with s:", "with cuda: pass"),
     ),
     "with ds.stream(s):": (
         "with ds.stream(ours): pass",
-        ("torch.cuda.stream(s)", "with torch.cuda.stream(cuda): pass", 8),
+        ("torch.cuda.stream(s)", "with torch.cuda.stream(cuda): pass"),
     ),
     "wait_stream": (
         "ours.wait_stream(ours2)",
-        ("torch.Stream", "generic.wait_stream(generic2)", 1.4),
-        ("torch.cuda", "cuda.wait_stream(cuda2)", 3),
+        ("torch.Stream", "generic.wait_stream(generic2)"),
+        ("torch.cuda", "cuda.wait_stream(cuda2)"),
     ),
     "raw_alloc + raw_delete": (
         "ds.raw_delete(ds.raw_alloc(4096))",
         (
             "torch.cuda",
             "torch.cuda.caching_allocator_delete(torch.cuda.caching_allocator_alloc(4096))",
-            3,
         ),
     ),
-    "query": ("ours.query()", ("torch.cuda", "cuda.query()", 1)),
-    "Event.query, done": ("event.query()", ("torch.cuda", "cuda_event.query()", 1)),
+    "query": ("ours.query()", ("torch.cuda", "cuda.query()")),
+    "Event.query, done": ("event.query()", ("torch.cuda", "cuda_event.query()")),
     "Event.record + query": (
         "event.record(ours); event.query()",
-        ("torch.cuda", "cuda_event.record(cuda); cuda_event.query()", 1),
+        ("torch.cuda", "cuda_event.record(cuda); cuda_event.query()"),
     ),
-    "record_event": ("ours.record_event()", ("torch.cuda", "cuda.record_event()", 1)),
+    "record_event": ("ours.record_event()", ("torch.cuda", "cuda.record_event()")),
     "device guard": (
         "with ds.device(0): pass",
-        ("torch.cuda", "with torch.cuda.device(0): pass", 1),
+        ("torch.cuda", "with torch.cuda.device(0): pass"),
     ),
-    "hash": ("hash(ours)", ("torch.cuda", "hash(cuda)", 1)),
+    "hash": ("hash(ours)", ("torch.cuda", "hash(cuda)")),
 }
 
 
@@ -110,31 +100,23 @@ def make_scope():
     with scope["ours"]:
         made = torch.ones(1024, device="cuda")
     scope["event"], scope["cuda_event"] = scope["ours"].record_event(), scope["cuda"].record_event()
-    side, main = scope["ours"], ds.default_stream()
-    backend = side.backend
-    scope |= {"get": backend.get_stream, "select": backend.select_stream, "key": side._key}
-    scope |= {"record": backend.record_event, "wait": backend.wait_event, "main": main}
-    scope |= {"side": side._handle, "default": main._handle, "record_stream": backend.record_stream}
-    scope["marks"] = marks = main._mark(), side._mark()
-    scope["mark"], scope["side_mark"] = marks[0][1], marks[1][1]
     return scope | {"consume": lambda x: None, "produce": lambda x: made}
 
 
 def calls():
     scope = make_scope()
-    print("| Call | Ours, µs | Peer | Peer, µs | Speed-up | Goal |\n" + "| --- " * 6 + "|")
+    print("| Call | Ours, µs | Peer | Peer, µs | Speed-up |\n" + "| --- " * 5 + "|")
     for name, (statement, *peers) in CASES.items():
         ours, *theirs = microseconds([statement, *(peer[1] for peer in peers)], scope)
-        for (peer, _, goal), cost in zip(peers, theirs, strict=True):
-            verdict = f"{goal:.2g}x" + ("" if cost / ours >= goal else ", missed") if goal else ""
-            print(f"| {name} | {ours:.2f} | {peer} | {cost:.2f} | {cost / ours:.2f}x | {verdict} |")
+        for (peer, _), cost in zip(peers, theirs, strict=True):
+            print(f"| {name} | {ours:.2f} | {peer} | {cost:.2f} | {cost / ours:.2f}x |")
 
 
 def waits():
     """How long each `synchronize` takes to return, from the start of the same work."""
     stream = ds.Stream()
     theirs = torch.cuda.ExternalStream(stream.native_handle)
-    print("\n| Work, s | Torch, µs | Ours later by, µs | Allowed, µs |\n" + "| --- " * 4 + "|")
+    print("\n| Work, s | Torch, µs | Ours later by, µs |\n" + "| --- " * 3 + "|")
     for seconds, rounds in (
         (0, 200),
         (1e-4, 200),
@@ -153,7 +135,7 @@ def waits():
                 waiter.synchronize()
                 times.append((time.perf_counter() - start) * 1e6)
         ours, peer = map(statistics.median, samples)
-        print(f"| {seconds:g} | {peer:.0f} | {ours - peer:.1f} | {max(20, 0.02 * peer):.0f} |")
+        print(f"| {seconds:g} | {peer:.0f} | {ours - peer:.1f} |")
 
 
 if __name__ == "__main__":

@@ -14,8 +14,7 @@ from time import perf_counter
 import torch
 
 import devstreams as ds
-from benchmarks.copies_peers import MB, Bench, microseconds
-from devstreams._copies.geometry import of_views
+from benchmarks.copies_peers import MB, Bench, layout_of, microseconds
 
 UP, DOWN, WITHIN = ("device", "pinned"), ("pinned", "device"), ("device", "device")
 PAGEABLE = ("device", "pageable"), ("pageable", "device")
@@ -211,7 +210,7 @@ def random_shapes(bench, seed, count):
     rng, results = random.Random(seed), []
     for _ in range(count):
         places, dst, src = bench.random_views(rng)
-        layout = of_views(dst, src).layout
+        layout = layout_of(dst, src)
         times = race(partial(ds.copy, dst, src), bench.peers(dst, src))
         peer = best_peer(times, places, layout.width)
         results.append(
@@ -231,6 +230,12 @@ def random_shapes(bench, seed, count):
         print(
             f"{name:19} {within} of {len(excesses)} within it; the worst is {excesses[0]:.2f} of it"
         )
+        ratios = sorted(
+            result["times"]["ours"] / result["times"][result["peer"]]
+            for result in results
+            if result["places"] == name and result["peer"]
+        )
+        print(f"{'':19} over the best peer: median {median(ratios):.2f}, worst {ratios[-1]:.2f}")
     for result in results[:5]:
         print(*result.values())
     return results

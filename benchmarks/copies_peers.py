@@ -10,7 +10,8 @@ import torch
 
 import devstreams as ds
 from devstreams._copies.geometry import of_views
-from devstreams.backends.gpu.copies import CUDA, Memcpy2D, MemcpyAttributes
+from devstreams._copies.routes import recall
+from devstreams.backends.cuda.copies import API, Memcpy2D, MemcpyAttributes
 
 MB = 1 << 20
 ARENA = 1024 * MB
@@ -31,6 +32,10 @@ def microseconds(call):
     return statistics.median(times[1:]) * 1e6
 
 
+def layout_of(dst, src):
+    return recall(of_views, dst, src).layout
+
+
 class Bench:
     def __init__(self):
         self.stream = ds.Stream("cuda")
@@ -43,8 +48,8 @@ class Bench:
         self.targets = {**self.sources, "device": self.sources["device"].clone()}
         self.stage = ds.empty_pinned(ARENA // 4, dtype=torch.uint8).fill_(1)
         driver = self.stream.backend.driver
-        self.call_2d = driver.checked(CUDA.functions["pitched"])
-        self.call_batch = driver.checked(CUDA.functions["batch"])
+        self.call_2d = driver.checked(API.functions["pitched"])
+        self.call_batch = driver.checked(API.functions["batch"])
 
     def views(self, places, dtype, shape, dst_strides, src_strides, offsets=(0, 0)):
         dst = self.targets[places[0]].view(dtype).as_strided(shape, dst_strides, offsets[0])
@@ -65,7 +70,7 @@ class Bench:
 
     def peers(self, dst, src):
         """Each other way to do `dst.copy_(src)`. Those that block the host end in a star."""
-        width, axes = layout = of_views(dst, src).layout
+        width, axes = layout = layout_of(dst, src)
         host = dst if dst.is_cpu else src if src.is_cpu else None
         blocks = host is not None and not (host.is_pinned() and host.is_contiguous())
         peers = {"copy_" + "*" * blocks: lambda: dst.copy_(src, non_blocking=True)}

@@ -95,7 +95,7 @@ def bare_call(fn, kernel, args):
     function = compile_function(fn, kernel.device, **options)
     values = [arg.data_ptr() if torch.is_tensor(arg) else arg for arg in args]
     function.launch(ds.current_stream(), (1, 1, 1), values)
-    return function, function.idle_frames[0][1]
+    return function, function._idle_frames[0][1]
 
 
 def peers(folder, fn, compiled):

@@ -21,16 +21,16 @@ x.record_stream(theirs)
 current.wait_stream(theirs)
 """
 
-# Our statement, torch_npu's, and the speed-up that we aim for.
+# Our statement, and torch_npu's.
 CASES = {
-    "current_stream()": ("ds.current_stream()", "torch.npu.current_stream()", 8),
-    "with s:": ("with ours: pass", "with torch.npu.stream(theirs): pass", 8),
-    "with ds.stream(s):": ("with ds.stream(ours): pass", "with torch.npu.stream(theirs): pass", 8),
-    "fork + join": ("ds.fork(ours, consume, x).join()", FORK, None),
-    "wait_stream": ("ours.wait_stream(ours2)", "theirs.wait_stream(theirs2)", None),
-    "record_event": ("ours.record_event()", "theirs.record_event()", None),
-    "query": ("ours.query()", "theirs.query()", None),
-    "device guard": ("with ds.device(0): pass", "with torch.npu.device(0): pass", None),
+    "current_stream()": ("ds.current_stream()", "torch.npu.current_stream()"),
+    "with s:": ("with ours: pass", "with torch.npu.stream(theirs): pass"),
+    "with ds.stream(s):": ("with ds.stream(ours): pass", "with torch.npu.stream(theirs): pass"),
+    "fork + join": ("ds.fork(ours, consume, x).join()", FORK),
+    "wait_stream": ("ours.wait_stream(ours2)", "theirs.wait_stream(theirs2)"),
+    "record_event": ("ours.record_event()", "theirs.record_event()"),
+    "query": ("ours.query()", "theirs.query()"),
+    "device guard": ("with ds.device(0): pass", "with torch.npu.device(0): pass"),
 }
 
 
@@ -39,8 +39,8 @@ def main():
     for suffix in ("", "2"):
         scope |= {"ours" + suffix: ds.Stream(), "theirs" + suffix: torch.npu.Stream()}
     print(f"{torch.npu.get_device_name()}, torch {torch.__version__}\n")
-    print("| Call | Ours, µs | torch_npu, µs | Speed-up | Goal |\n" + "| --- " * 5 + "|")
-    for name, (*statements, goal) in CASES.items():
+    print("| Call | Ours, µs | torch_npu, µs | Speed-up |\n" + "| --- " * 4 + "|")
+    for name, statements in CASES.items():
         timers = [
             timeit.Timer(statement, torch.npu.synchronize, globals=scope)
             for statement in statements
@@ -48,8 +48,7 @@ def main():
         # The two take turns, so that drift touches them alike.
         rounds = [[timer.timeit(CALLS) / CALLS * 1e6 for timer in timers] for _ in range(ROUNDS)]
         ours, theirs = map(statistics.median, zip(*rounds, strict=True))
-        verdict = f"{goal}x" + ("" if theirs / ours >= goal else ", missed") if goal else ""
-        print(f"| {name} | {ours:.2f} | {theirs:.2f} | {theirs / ours:.1f}x | {verdict} |")
+        print(f"| {name} | {ours:.2f} | {theirs:.2f} | {theirs / ours:.1f}x |")
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ import torch
 
 import devstreams as ds
 from devstreams import _demo
-from devstreams._core import registry
+from devstreams._core import private, registry
 
 
 def info() -> int:
@@ -22,6 +22,8 @@ def info() -> int:
         for index, device in backend.devices.items():
             least, greatest = backend.device_priorities(index)
             print(f"  {device}: {backend.device_name(index)}, priorities {least} to {greatest}")
+    for path, consequence in private.missing.items():
+        print(f"torch has no {path}, so {consequence}")
     print(f"default: {ds.get_backend().name}")
     return 0
 

@@ -3,9 +3,10 @@
 import devstreams.collectives as collectives
 import devstreams.testing as testing
 from devstreams._copies.blocks.copy_blocks import copy_blocks, plan_copy_blocks
+from devstreams._copies.blocks.indices import IndexLike
 from devstreams._copies.copy import CopyPlan, copy, plan_copy
 from devstreams._copies.memcpy import memcpy_2d, memcpy_2d_async
-from devstreams._copies.prefetch import prefetch
+from devstreams._copies.prefetch import Prefetcher, prefetch
 from devstreams._core.device import DeviceGuard, current_device, device
 from devstreams._core.errors import BackendUnavailableError, DevStreamsError, DriverError, RaceError
 from devstreams._core.event import Event
@@ -13,12 +14,13 @@ from devstreams._core.lifetime import record_stream
 from devstreams._core.memory import empty_pinned, raw_alloc, raw_delete
 from devstreams._core.registry import available_backends, get_backend, register_backend
 from devstreams._core.selection import current_stream, default_stream, set_stream, stream
-from devstreams._core.stream import PackedStream, Stream, as_stream
+from devstreams._core.stream import Stream, StreamLike, SupportsCudaStream, as_stream
 from devstreams._fork.branch import Branch, fork
 from devstreams._fork.stream_list import StreamList, as_stream_list
 from devstreams._races import check_races
-from devstreams._timeline import timeline
-from devstreams.backends.base.backend import Backend
+from devstreams._timeline.chart import Timeline, timeline
+from devstreams._timeline.recorder import Span
+from devstreams.backends.base import Backend, DeviceLike, PackedStream
 
 __all__ = [
     "Backend",
@@ -27,12 +29,19 @@ __all__ = [
     "CopyPlan",
     "DevStreamsError",
     "DeviceGuard",
+    "DeviceLike",
     "DriverError",
     "Event",
+    "IndexLike",
     "PackedStream",
+    "Prefetcher",
     "RaceError",
+    "Span",
     "Stream",
+    "StreamLike",
     "StreamList",
+    "SupportsCudaStream",
+    "Timeline",
     "as_stream",
     "as_stream_list",
     "available_backends",

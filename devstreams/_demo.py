@@ -81,7 +81,7 @@ class Model:
 
 def run(device: str | None, width: int | None = None) -> int:
     with ds.device(device), ds.current_stream(device) as main:
-        on_host = main.device.type == "cpu"
+        on_host = main.backend.is_host
         if on_host:  # One core computes and one copies, as a device's two engines do.
             torch.set_num_threads(1)
         model = Model(main.device, width or (1024 if on_host else 4096))
@@ -104,4 +104,10 @@ def run(device: str | None, width: int | None = None) -> int:
     )
     print(f"result      {'matches' if same else 'DIFFERS FROM'} the serial run")
     print(f"\n{timeline}")
+    if on_host:
+        print(
+            "\nOn the CPU, copies and compute share one memory bus and the caches, and each needs a"
+            "\nfree core. So overlap may gain little here, or lose. An accelerator copies with a"
+            "\nseparate engine."
+        )
     return 0 if same else 1

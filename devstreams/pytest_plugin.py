@@ -110,7 +110,7 @@ def ds_backend(_ds_backend_name: str) -> Iterator[ds.Backend]:
         with ds.current_stream():
             yield backend
         for index in range(backend.device_count()):
-            if any(stream.device_index == index for stream in backend.streams.values()):
+            if any(stream.device_index == index for stream in list(backend.streams.values())):
                 backend.synchronize(index)
         backend.synchronize()
     finally:

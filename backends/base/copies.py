@@ -1,37 +1,39 @@
-"""What a backend supplies so that copies run on it: its limits, and its driver's calls."""
+"""What a backend may supply to make copies fast: its limits, and its driver's calls."""
 
 from __future__ import annotations
 
-import abc
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-if TYPE_CHECKING:
-    from devstreams._copies.layout import Layout
-    from devstreams._core.stream import Stream
-    from devstreams.backends.base.backend import Backend
+from devstreams._core.strides import Layout
 
 #: The directions, numbered as every vendor's runtime numbers them.
 H2H, H2D, D2H, D2D = range(4)
-KINDS = ("h2h", "h2d", "d2h", "d2d")
 
 Integers: TypeAlias = NDArray[np.int64]
-#: The address of the first block, the number of blocks, and the bytes from each to the next.
-Cache: TypeAlias = tuple[int, int, int]
 
 _UNLIMITED = (1 << 63) - 1
+
+
+class PagedCache(NamedTuple):
+    """Where the blocks of a paged cache lie."""
+
+    address: int
+    blocks: int
+    #: The bytes from each block to the next.
+    step: int
 
 
 class Limits(NamedTuple):
     """What an engine can do. Each set holds the directions that the primitive takes."""
 
-    linear: frozenset[int]
+    linear: frozenset[int] = frozenset()
     pitched: frozenset[int] = frozenset()
     batch: frozenset[int] = frozenset()
+    #: Where our Triton kernel can copy. It also needs `mapped` and a `KernelLoader`.
     kernel: frozenset[int] = frozenset()
     max_width: int = _UNLIMITED
     max_height: int = _UNLIMITED
@@ -49,37 +51,34 @@ class Limits(NamedTuple):
     pageable: bool = False
 
 
-class CopyEngine(abc.ABC):
-    """The primitives queue work on `stream` and check nothing.
+class CopyEngine:
+    """A backend's ways to move bytes. This one has none, so `Tensor.copy_` does every copy.
 
-    They are given the addresses of ranges that do not overlap. No size is 0, and the limits are
-    kept. The stream's device may not be the current one.
+    A subclass overrides some primitives, and names them in `limits`. They queue work on `stream`,
+    whose device may not be the current one, and check nothing. They are given the addresses of
+    ranges that do not overlap, no size is 0, and the limits are kept. Each returns False if the
+    driver does not take that copy, and another method then runs. `kind` is a direction.
+
+    Where the host is the device, they are called in the stream's turn, and move the bytes at once.
     """
 
-    limits: Limits
+    limits = Limits()
     #: Assembly for the copy kernel that waits for a thread's earlier stores, and sets `$0`.
     fence = ""
-    #: Whether a device tensor's bytes lie as its strides say, if the vendor has other formats.
-    is_plain: Callable[[torch.Tensor], bool] | None = None
-    #: Where the host does the copying: `defer(stream, task, tensors)` runs `task` in stream order,
-    #: and the primitives, which only such a task calls, move their bytes at once.
-    defer: Callable[[Stream, Callable[[], object], Sequence[torch.Tensor]], None] | None = None
-    #: Where the host does the copying: `indexed(block, dst, src, to, source)` moves block
-    #: `source[i]` to block `to[i]`.
-    indexed: Callable[[Layout, Cache, Cache, Integers, Integers], None] | None = None
+    #: Whether a device tensor can be in a format of the vendor's, so that `is_tiled` must be asked.
+    has_formats = False
 
-    def __init__(self, backend: Backend) -> None:
-        self.backend = backend
-        #: It is given no tensor with a lazy sign, and none under a transform of `torch.func`.
-        self.record_stream = backend.record_stream
+    def is_tiled(self, tensor: torch.Tensor) -> bool:
+        """Whether a device tensor's bytes lie otherwise than its strides say."""
+        return False
 
-    @abc.abstractmethod
-    def linear(self, stream: Stream, kind: int, dst: int, src: int, nbytes: int) -> None:
-        """One range, or `DriverError`."""
+    def linear(self, stream: Any, kind: int, dst: int, src: int, nbytes: int) -> bool:
+        """One range of `nbytes` bytes."""
+        return False
 
     def pitched(
         self,
-        stream: Stream,
+        stream: Any,
         kind: int,
         dst: int,
         src: int,
@@ -88,18 +87,21 @@ class CopyEngine(abc.ABC):
         width: int,
         height: int,
     ) -> bool:
-        """Rows at pitches of at least `width`. False if the driver does not take this copy."""
+        """`height` rows of `width` bytes, at pitches of at least `width`."""
         return False
 
     def batch(
-        self, stream: Stream, kind: int, dsts: Integers, srcs: Integers, sizes: Integers
+        self, stream: Any, kind: int, dsts: Integers, srcs: Integers, sizes: Integers
     ) -> bool:
-        """Many ranges, in any order. False if the driver does not take this copy.
-
-        The arrays are contiguous, and are freed on return.
-        """
+        """Many ranges, in any order. The arrays are contiguous, and are freed on return."""
         return False
 
-    def mapped(self, stream: Stream, address: int) -> int | None:
+    def indexed(
+        self, block: Layout, dst: PagedCache, src: PagedCache, to: Integers, source: Integers
+    ) -> bool:
+        """Moves block `source[i]` to block `to[i]` at once. False leaves them to `batch`."""
+        return False
+
+    def mapped(self, stream: Any, address: int) -> int | None:
         """The address at which a kernel finds this byte of pinned memory, if it can."""
         return None

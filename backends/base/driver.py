@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from devstreams._core.errors import BackendUnavailableError, DriverError
 
 
-class Function(NamedTuple):
+class Prototype(NamedTuple):
     """A C function: its exported symbol, and the ctypes of its parameters and result."""
 
     symbol: str
@@ -18,7 +18,7 @@ class Function(NamedTuple):
 
 
 class Constant(NamedTuple):
-    """A macro or an enumerator."""
+    """A macro or an enumerator of a vendor's header, and its value."""
 
     name: str
     value: int
@@ -28,7 +28,7 @@ class Api(NamedTuple):
     """Part of one vendor's C interface. Functions and constants are keyed by our names for them."""
 
     vendor: str
-    functions: Mapping[str, Function]
+    functions: Mapping[str, Prototype]
     constants: Mapping[str, Constant] = {}
     #: Keyed by the C type's name.
     structs: Mapping[str, type[ctypes.Structure]] = {}
@@ -46,10 +46,11 @@ class Driver:
         self.path = path
         self._explain = explain
 
-    def has(self, function: Function) -> bool:
+    def has(self, function: Prototype) -> bool:
+        """Whether this release of the library exports the function."""
         return hasattr(self._releasing, function.symbol)
 
-    def bare(self, function: Function, *, keep_gil: bool = False) -> Any:
+    def bare(self, function: Prototype, *, keep_gil: bool = False) -> Any:
         """For hot paths: converts no argument, so pointers and sizes must be ctypes objects."""
         if not self.has(function):
             raise DriverError(f"{self.path} has no {function.symbol}")
@@ -57,13 +58,13 @@ class Driver:
         call.restype = function.restype
         return call
 
-    def typed(self, function: Function) -> Any:
+    def typed(self, function: Prototype) -> Any:
         """Converts its arguments, and returns the status."""
         call = self.bare(function)
         call.argtypes = function.argtypes
         return call
 
-    def checked(self, function: Function) -> Callable[..., None]:
+    def checked(self, function: Prototype) -> Callable[..., None]:
         """Converts its arguments, and raises `DriverError` unless the status is 0."""
         call = self.typed(function)
 
@@ -73,6 +74,7 @@ class Driver:
 
         return checked_call
 
-    def error(self, function: Function, status: int) -> DriverError:
+    def error(self, function: Prototype, status: int) -> DriverError:
+        """The error to raise for a status that the function returned."""
         text = self._explain(self, status)
         return DriverError(f"{function.symbol} failed with {status}: {text}", status)

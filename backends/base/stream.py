@@ -1,106 +1,132 @@
-"""The state and the primitives under a `Stream`, which a backend's stream class overrides."""
+"""The primitives under a `Stream`, which a backend's stream class may override."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, cast
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeAlias, cast
 
 import torch
 from typing_extensions import Self
 
-if TYPE_CHECKING:
-    from devstreams._core.pool import Shelf
-    from devstreams._core.stream import Stream
-    from devstreams.backends.base.backend import Backend, Key
 
-#: A backend's stream class puts these in its `__slots__`. `Stream` cannot, because its layout
-#: would then conflict with that of the vendor's class.
-STREAM_SLOTS = (
-    "_backend",
-    "_get",
-    "_hash",
-    "_key",
-    "_lender",
-    "_marks",
-    "_native",
-    "_select",
-    "_shared",
-    "_shelf",
-)
+class PackedStream(NamedTuple):
+    """A stream's identity, as torch's three integers. `Stream.pack()` gives it.
+
+    It names a queue within one process, and does not own it. `Stream.unpack(*packed)` goes back.
+    """
+
+    stream_id: int
+    device_index: int
+    #: Torch's number for the kind of device: 0 for the CPU, 1 for CUDA and ROCm.
+    device_type: int
 
 
-class Queue(torch.Stream):
-    """The primitives check nothing and tell no observer. By default they are torch's own."""
+#: A `PackedStream`, or the bare tuple that torch gives for one, which is equal to it.
+Key: TypeAlias = tuple[int, int, int]
+
+
+class StreamPrimitives(torch.Stream):
+    """What a backend does with one queue. `devstreams.Stream` derives from it.
+
+    The methods are for a backend's stream class to override, and by default are torch's generic
+    calls. They start with an underscore because users must not call them: they check nothing,
+    and tell no observer.
+    """
 
     __slots__ = ()
 
-    _backend: Backend
-    _key: Key
+    _backend: Any
+    _key: PackedStream
+    #: The driver's handle.
     _native: int
-    _hash: int
-    _get: Callable[[int], Key]
-    _select: Callable[[int, int, int], None]
-    # Spare events for `_mark`.
-    _marks: list[Any]
-    # The object for this queue that is in `Backend.streams`, and that owns nothing.
+    #: The object for this queue in `Backend.streams`, which is never freed.
     _shared: Self
-    # Where the queue goes when this object is dropped. Only the result of `Stream()` has one.
-    _shelf: Shelf | None
-    # For a borrowed handle: the object that owns it, or the handle itself.
-    _lender: object
+    _spare_events: list[Any]
+    #: For a borrowed handle: the object that owns it, or the handle itself.
+    _lender: object = None
 
     @classmethod
-    def _allocate(cls, key: Key) -> Self:
+    def _view(cls, backend: Any, key: Key, shared: Self | None = None) -> Self:
+        """A new object for an existing queue."""
+        self = cls._allocate(PackedStream(*key))
+        self._backend, self._key, self._shared = backend, PackedStream(*key), shared or self
+        self._native = shared._native if shared else self._read_handle()
+        self._spare_events = shared._spare_events if shared else []
+        self._prepare()
+        return self
+
+    @classmethod
+    def _allocate(cls, key: PackedStream) -> Self:
         """An instance with torch's fields set, made by the vendor's constructor."""
-        return super().__new__(cls, stream_id=key[0], device_index=key[1], device_type=key[2])
+        return super().__new__(cls, **key._asdict())
 
     def _prepare(self) -> None:
-        """Fills in the subclass's own slots."""
+        """Sets the subclass's own attributes on a new object."""
 
     def _read_handle(self) -> int:
+        """The driver's handle of the queue."""
         return int(cast("Any", torch.Stream).native_handle.__get__(self))
 
     def _priority(self) -> int:
+        """The priority that the queue really has."""
         return 0
 
     def _reset(self) -> None:
         """Forgets the last owner, before the queue is given to a new one."""
 
     def _idle(self) -> bool:
+        """Whether all queued work is done."""
         return torch.Stream.query(self)
 
-    def _capturing(self) -> bool:
-        return False
+    def _idle_within(self, timeout: float) -> bool:
+        """`_idle`, at the start of a wait. It may say False if asking could outlast `timeout`."""
+        return self._idle()
 
-    def _drain(self, timeout: float) -> None:
-        # An event, because a stream that another thread keeps filling is never idle.
-        self._backend.event_class._after(cast("Stream", self))._block(timeout)
+    def _raise_failure(self) -> None:
+        """Raises the failure of an idle queue's work, if `_idle` does not."""
+
+    def _capturing(self) -> bool:
+        """Whether work queued now goes into a graph."""
+        backend = self._backend
+        ask = getattr(backend.module, "is_current_stream_capturing", None)
+        if ask is None:
+            return False
+        with backend.selected(self._key):
+            return bool(ask())
+
+    def _run(self, work: Callable[[], object], tensors: Sequence[torch.Tensor]) -> None:
+        """Calls `work`, which queues something here that uses `tensors`.
+
+        Where host threads do the work themselves, this arranges for it to be called in its turn.
+        """
+        work()
 
     def _record(self, event: torch.Event) -> None:
+        """Records one of our events, or a generic one of torch's."""
         torch.Event.record(event, self)
 
     def _wait(self, event: torch.Event) -> None:
+        """Makes later work wait for an event that `_record` recorded."""
         torch.Event.wait(event, self)
 
     def _record_foreign(self, event: torch.Event) -> None:
-        event.record(self)  # A vendor's event keeps its own state, which only its methods reach.
+        """Records an event of torch's. A vendor's has its own state, which its methods reach."""
+        event.record(self)
 
     def _wait_foreign(self, event: torch.Event) -> None:
+        """Makes later work wait for a recorded event of torch's."""
         event.wait(self)
 
-    def _mark(self) -> Any:
-        """Notes the end of the queue, for one `_wait_mark`. Cheaper than an `Event`."""
+    def _follow(self, other: Any) -> None:
+        """Makes later work wait for the work now on `other`, a stream of this backend."""
         try:
-            event = self._marks.pop()
+            event = other._spare_events.pop()
         except IndexError:
-            event = torch.Event(self.device)
-        self._record(event)
-        return event
-
-    def _wait_mark(self, mark: Any, source: Stream) -> None:
-        self._wait(mark)
-        source._marks.append(mark)
+            event = torch.Event(other.device)
+        other._record(event)
+        self._wait(event)
+        other._spare_events.append(event)
 
     def _stall(self, seconds: float) -> None:
-        """Queues work that takes at least this long."""
+        """Queues work that takes at least this long, for `testing.stall`."""
         raise NotImplementedError(f"the {self._backend.name} backend cannot stall a stream")

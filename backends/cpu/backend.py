@@ -6,88 +6,120 @@ import itertools
 import platform
 import threading
 import weakref
-from typing import Any, cast
+from typing import Any
 
 import torch
 
-from devstreams._core.lifetime import hold
-from devstreams._core.per_thread import PerThread
-from devstreams.backends.base.backend import Backend, Key
+from devstreams.backends.base import Backend, Key, PackedStream, PerThread, TraceLog, Tracer
+from devstreams.backends.cpu.copies import CpuCopyEngine
+from devstreams.backends.cpu.kernels import CpuKernelLoader
 from devstreams.backends.cpu.stream import CpuEvent, CpuStream
 
-_DEFAULT = (0, -1, 0)
+_DEFAULT = PackedStream(stream_id=0, device_index=-1, device_type=0)
 
 
-class _Selection:
+class _Selected:
     """One thread's current stream. It dies with the thread."""
 
     key: Key = _DEFAULT
 
 
-class _Local(threading.local):
+class _ThreadSelected(threading.local):
     __slots__ = ("everyone",)  # A slot is the same on every thread.
 
-    everyone: set[weakref.ref[_Selection]]
+    everyone: set[weakref.ref[_Selected]]
 
     @PerThread
-    def selection(self) -> _Selection:
-        selection = _Selection()
-        self.everyone.add(weakref.ref(selection, self.everyone.discard))
-        return selection
+    def selected(self) -> _Selected:
+        selected = _Selected()
+        self.everyone.add(weakref.ref(selected, self.everyone.discard))
+        return selected
 
 
-class CpuBackend(Backend):
-    name = "cpu"
-    device_type = "cpu"
-    device_code = 0
+class CpuTracer(Tracer):
+    """Torch has no streams of its own on the CPU, so there are none to follow."""
+
+    def start(self, log: TraceLog) -> None:
+        # Pinned and raw memory come from `torch.empty`, but are not a stream's allocations.
+        log.mute(__file__)
+
+
+class CpuBackend(Backend[CpuStream]):
+    """The backend that is always there. Each of its streams has a worker thread."""
+
+    __module__ = "devstreams.backends.cpu"
+
+    name = device_type = "cpu"
     stream_class = CpuStream
     event_class = CpuEvent
-    package = "devstreams.backends.cpu"
+    is_host = True
+    max_streams = None
 
     def __init__(self) -> None:
-        super().__init__(range(-1, 0))
+        super().__init__()
+        self.copy_engine = CpuCopyEngine()
+        self.kernel_loader = CpuKernelLoader()
+        self.tracer = CpuTracer()
         self._ids = itertools.count(1)
-        self._local = _Local()
+        self._local = _ThreadSelected()
         self._local.everyone = set()
-        self._raw: dict[int, tuple[torch.UntypedStorage, int]] = {}
+        self._raw_streams: dict[int, CpuStream] = {}
         self._pinned: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
-        self.get_stream = lambda index: self._local.selection.key
-        self.select_stream = self._select
-        self.exchange_device = self.restore_device = lambda index: -1
-        self.allocate, self.free = self._allocate, self._free
-        # An accelerator's tensor is used on its own device's stream, never on one of these.
-        self.record_stream = lambda tensor, stream: None
-        self.is_pinned = lambda tensor: tensor.untyped_storage() in self._pinned
         self.default(-1)
 
-    def _select(self, stream_id: int, device_index: int, device_type: int) -> None:
-        self._local.selection.key = key = stream_id, device_index, device_type
-        cast("CpuStream", self.streams[key])._worker.drain()
+    def find_devices(self) -> range:
+        return range(-1, 0)
+
+    def device_name(self, index: int) -> str:
+        return platform.machine()
+
+    def get_device(self) -> int:
+        return -1
+
+    def exchange_device(self, index: int) -> int:
+        return -1
+
+    restore_device = exchange_device
+
+    def synchronize_device(self, index: int) -> None:
+        """Every CPU stream is ours, so `synchronize` has waited for them all."""
+
+    def get_stream(self, index: int) -> Key:
+        return self._local.selected.key
+
+    def select_stream(self, *key: Any) -> None:
+        self._local.selected.key = key
+        self.streams[key]._worker.drain()
 
     def is_current(self, stream: CpuStream) -> bool:
         """Whether any thread's operators may be on `stream`. Every thread starts on the default."""
         key = stream._key
         return key == _DEFAULT or any(
-            getattr(selection(), "key", None) == key for selection in list(self._local.everyone)
+            getattr(selected(), "key", None) == key for selected in list(self._local.everyone)
         )
 
+    def default_key(self, index: int) -> Key:
+        return _DEFAULT
+
+    def pool_keys(self, index: int, priority: int, **options: Any) -> list[Key]:
+        return []
+
     def create_stream(self, index: int, priority: int, **options: Any) -> Key:
-        return next(self._ids), -1, 0
+        return _DEFAULT._replace(stream_id=next(self._ids))
 
     def import_stream(self, handle: int, index: int) -> Key:
         raise ValueError(f"{handle} is not the handle of a stream of the {self.name} backend")
 
-    def synchronize_device(self, index: int) -> None:
-        """Every CPU stream is ours, so `synchronize` has waited for them all."""
+    def allocate(self, nbytes: int, handle: int) -> int:
+        memory = torch.empty(nbytes, dtype=torch.uint8, device="cpu")
+        self._raw[memory.data_ptr()] = memory
+        self._raw_streams[memory.data_ptr()] = self.streams[handle, -1, 0]
+        return memory.data_ptr()
 
-    def _allocate(self, nbytes: int, handle: int) -> int:
-        storage = torch.empty(nbytes, dtype=torch.uint8, device="cpu").untyped_storage()
-        self._raw[storage.data_ptr()] = storage, handle
-        return storage.data_ptr()
-
-    def _free(self, pointer: int) -> None:
-        storage, handle = self._raw.pop(pointer)
-        hold(self.streams[handle, -1, 0], storage)
+    def free(self, address: int) -> None:
+        memory, worker = self._raw.pop(address), self._raw_streams.pop(address)._worker
+        if not worker.idle():
+            worker.submit(lambda: memory)
 
     def empty_pinned(self, size: tuple[int, ...], dtype: torch.dtype | None) -> torch.Tensor:
         """Ordinary memory, remembered as playing the host's part."""
@@ -95,5 +127,5 @@ class CpuBackend(Backend):
         self._pinned.add(tensor.untyped_storage())
         return tensor
 
-    def device_name(self, index: int) -> str:
-        return platform.machine()
+    def is_pinned(self, tensor: torch.Tensor) -> bool:
+        return tensor.untyped_storage() in self._pinned

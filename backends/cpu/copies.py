@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import ctypes
-import functools
-from typing import TYPE_CHECKING, cast
+from typing import Any
 
 import numpy as np
 
-from devstreams._copies.layout import Layout, addresses
-from devstreams.backends.base.copies import H2H, Cache, CopyEngine, Integers, Limits
-
-if TYPE_CHECKING:
-    from devstreams._core.stream import Stream
-    from devstreams.backends.base.backend import Backend
-    from devstreams.backends.cpu.stream import CpuStream
+from devstreams.backends.base import (
+    H2H,
+    CopyEngine,
+    Integers,
+    Layout,
+    Limits,
+    PagedCache,
+    addresses,
+)
 
 _HOST = frozenset({H2H})
 # All memory from an address on. ctypes keeps every array type, so there is one for all sizes.
@@ -31,55 +32,23 @@ def _rows(address: int, width: int, shape: tuple[int, ...], strides: tuple[int, 
     return np.ndarray(shape, np.dtype((np.void, width)), memory, strides=strides)
 
 
-@functools.lru_cache(maxsize=1024)
-def _arrays(block: Layout, dst: Cache, src: Cache) -> tuple[np.ndarray, np.ndarray, int]:
-    """The two caches, and how many blocks to gather at a time. The arrays own no memory."""
-    written, read = (
-        _rows(address, block.width, (length, *block.shape[:-1]), (step, *strides[:-1]))
-        for (address, length, step), strides in (
-            (dst, block.strides(of_src=False)),
-            (src, block.strides(of_src=True)),
-        )
-    )
-    return written, read, max(1, _GATHER_BYTES // block.nbytes)
+def _blocks(cache: PagedCache, block: Layout, *, of_src: bool) -> np.ndarray:
+    """The rows of a whole cache. The array owns no memory."""
+    shape, strides = block.shape[:-1], block.strides(of_src=of_src)[:-1]
+    return _rows(cache.address, block.width, (cache.blocks, *shape), (cache.step, *strides))
 
 
-def _indexed(block: Layout, dst: Cache, src: Cache, to: Integers, source: Integers) -> None:
-    width, axes = block
-    if width >= _WIDE:
-        (dst_start, _, dst_step), (src_start, _, src_step) = dst, src
-        pairs = list(zip(to.tolist(), source.tolist(), strict=True))
-        for dst_row, src_row in addresses(axes, dst_start, src_start):
-            for i, j in pairs:
-                ctypes.memmove(dst_row + i * dst_step, src_row + j * src_step, width)
-        return
-    written, read, count = _arrays(block, dst, src)
-    # `take` and `put` are twice as quick on short rows, but would copy all of an array with gaps.
-    gather = read.take if not axes and read.flags.c_contiguous else read.__getitem__
-    puts = width > 16 and not axes and written.flags.c_contiguous
-    for start in range(0, len(to), count):
-        part = slice(start, start + count)
-        if puts:
-            written.put(to[part], gather(source[part]))
-        else:
-            written[to[part]] = gather(source[part])
-
-
-class Engine(CopyEngine):
+class CpuCopyEngine(CopyEngine):
     # The width is that of numpy's largest element.
     limits = Limits(_HOST, pitched=_HOST, batch=_HOST, max_width=(1 << 31) - 1, operators=True)
 
-    def __init__(self, backend: Backend) -> None:
-        super().__init__(backend)
-        self.defer = lambda stream, task, tensors: cast("CpuStream", stream)._submit(task, tensors)
-        self.indexed = _indexed
-
-    def linear(self, stream: Stream, kind: int, dst: int, src: int, nbytes: int) -> None:
+    def linear(self, stream: Any, kind: int, dst: int, src: int, nbytes: int) -> bool:
         ctypes.memmove(dst, src, nbytes)
+        return True
 
     def pitched(
         self,
-        stream: Stream,
+        stream: Any,
         kind: int,
         dst: int,
         src: int,
@@ -92,8 +61,31 @@ class Engine(CopyEngine):
         return True
 
     def batch(
-        self, stream: Stream, kind: int, dsts: Integers, srcs: Integers, sizes: Integers
+        self, stream: Any, kind: int, dsts: Integers, srcs: Integers, sizes: Integers
     ) -> bool:
         for arguments in zip(dsts.tolist(), srcs.tolist(), sizes.tolist(), strict=True):
             ctypes.memmove(*arguments)
+        return True
+
+    def indexed(
+        self, block: Layout, dst: PagedCache, src: PagedCache, to: Integers, source: Integers
+    ) -> bool:
+        width, axes = block
+        if width >= _WIDE:
+            pairs = list(zip(to.tolist(), source.tolist(), strict=True))
+            for dst_row, src_row in addresses(axes, dst.address, src.address):
+                for i, j in pairs:
+                    ctypes.memmove(dst_row + i * dst.step, src_row + j * src.step, width)
+            return True
+        written, read = _blocks(dst, block, of_src=False), _blocks(src, block, of_src=True)
+        count = max(1, _GATHER_BYTES // block.nbytes)
+        # `take` and `put` are twice as quick on short rows, but copy all of an array with gaps.
+        gather = read.take if not axes and read.flags.c_contiguous else read.__getitem__
+        puts = width > 16 and not axes and written.flags.c_contiguous
+        for start in range(0, len(to), count):
+            part = slice(start, start + count)
+            if puts:
+                written.put(to[part], gather(source[part]))
+            else:
+                written[to[part]] = gather(source[part])
         return True

@@ -10,16 +10,12 @@ import tempfile
 from collections.abc import Sequence
 from ctypes import POINTER, c_int, c_uint32, c_void_p
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch.torch_version import TorchVersion
 
-from devstreams._core.stream import Stream
-from devstreams.backends.base.backend import Backend
-from devstreams.backends.base.elf import check_whole
-from devstreams.backends.base.kernels import Binary, Function, Grid, KernelLoader
-from devstreams.backends.cpu.stream import CpuStream
+from devstreams.backends.base import Binary, Grid, KernelLoader, LoadedBinary, check_whole
 
 _RUN = ctypes.CFUNCTYPE(None, c_uint32, c_uint32, c_uint32, c_int, POINTER(c_void_p), c_void_p)
 _ALL_THREADS = 0
@@ -39,19 +35,16 @@ def _address(image: bytes, symbol: str) -> int:
             raise ValueError(f"{symbol} does not load: {reason}") from None
 
 
-class Loader(KernelLoader):
+class CpuKernelLoader(KernelLoader):
     suffix = ".so"
     launcher_suffix = ".launcher.so"
-    # A `.so` with no record of Triton's beside it is plain code.
+    # A `.so` with no record of Triton's beside it is ordinary code.
     assumed_multiple = 1
-
-    def __init__(self, backend: Backend) -> None:
-        """A shared object needs nothing from the backend."""
 
     def architectures(self, device: torch.device) -> Sequence[str]:
         return [platform.machine()]
 
-    def load(self, binary: Binary, device: torch.device) -> Function:
+    def load(self, binary: Binary, device: torch.device) -> LoadedBinary:
         if binary.launcher is None:
             raise ValueError(f"{binary.entry} has no {self.launcher_suffix} file")
         threads = binary.metadata.get("num_cpu_threads")
@@ -65,22 +58,17 @@ class Loader(KernelLoader):
             raise ValueError(f"num_cpu_threads must be 0 or a count, not {threads!r}")
         kernel = _address(binary.code, binary.entry)
         run = _RUN(_address(binary.launcher, "run_from_nativert"))
-        return _CpuFunction(run, kernel, binary.codes, threads or _ALL_THREADS)
+        return CpuBinary(run, kernel, binary.codes, threads or _ALL_THREADS)
 
 
-class _CpuFunction(Function):
+class CpuBinary(LoadedBinary):
     max_grid = (2**31 - 1, 2**31 - 1, 2**31 - 1)
     max_programs = 2**63 - 1
 
     def __init__(self, run: Any, kernel: int, codes: str, threads: int) -> None:
         self._run, self._kernel, self._codes, self._threads = run, kernel, codes, threads
 
-    def launch(self, stream: Stream, grid: Grid, values: Sequence[float]) -> None:
-        self.launch_holding(stream, grid, values, ())
-
-    def launch_holding(
-        self, stream: Stream, grid: Grid, values: Sequence[float], tensors: Sequence[torch.Tensor]
-    ) -> None:
+    def launch(self, stream: Any, grid: Grid, values: Sequence[float]) -> None:
         # A tensor's slot is its address; a scalar's slot points to the value.
         scalars = (ctypes.c_uint64 * len(values))()
         slots = (c_void_p * len(values))()
@@ -90,8 +78,4 @@ class _CpuFunction(Function):
             else:
                 struct.pack_into(f"={code}", scalars, 8 * index, value)
                 slots[index] = ctypes.addressof(scalars) + 8 * index
-
-        def task(alive: object = scalars) -> None:
-            self._run(*grid, self._threads, slots, self._kernel)
-
-        cast("CpuStream", stream)._submit(task, tensors)
+        self._run(*grid, self._threads, slots, self._kernel)

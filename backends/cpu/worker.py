@@ -12,9 +12,8 @@ import time
 import traceback
 from collections.abc import Callable
 
-from devstreams._core.daemon import Bell, Daemon
-from devstreams._core.errors import DevStreamsError
-from devstreams._core.scopes import local
+from devstreams import DevStreamsError
+from devstreams.backends.base import Bell, Daemon, in_finalizer
 
 Task = Callable[[], object]
 
@@ -128,7 +127,7 @@ class Worker:
         if (self._tasks or self.failure is not None) and not _on_a_worker():
             point = self.point()
             point.wait()
-            if not local.dropping:  # Otherwise the failure stays for the next wait.
+            if not in_finalizer():  # Otherwise the failure stays for the next wait.
                 point.raise_failure()
 
     def log_failure(self) -> None:

@@ -1,6 +1,5 @@
-"""NVIDIA GPUs. The `Gpu` classes hold the code that ROCm shares."""
+"""NVIDIA GPUs."""
 
-from devstreams.backends.gpu.backend import CudaBackend
-from devstreams.backends.gpu.stream import CudaStream
+from devstreams.backends.cuda.backend import CudaBackend, CudaStream
 
 __all__ = ["CudaBackend", "CudaStream"]

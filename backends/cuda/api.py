@@ -2,22 +2,26 @@
 
 from ctypes import POINTER, byref, c_char_p, c_int, c_uint, c_void_p
 
-from devstreams.backends.base.driver import Api, Constant, Driver, Function
+from devstreams.backends.base import Api, Constant, Driver, Prototype
 
 LIBRARY = "libcuda.so.1"
 
 API = Api(
     "cuda",
     functions={
-        "error_text": Function("cuGetErrorString", (c_int, POINTER(c_char_p))),
-        "priority_range": Function("cuCtxGetStreamPriorityRange", (POINTER(c_int), POINTER(c_int))),
-        "create_stream": Function("cuStreamCreateWithPriority", (POINTER(c_void_p), c_uint, c_int)),
-        "stream_device": Function("cuStreamGetDevice", (c_void_p, POINTER(c_int))),
-        "query_stream": Function("cuStreamQuery", (c_void_p,)),
-        "is_capturing": Function("cuStreamIsCapturing", (c_void_p, POINTER(c_int))),
-        "record_event": Function("cuEventRecord", (c_void_p, c_void_p)),
-        "wait_event": Function("cuStreamWaitEvent", (c_void_p, c_void_p, c_uint)),
-        "exchange_capture_mode": Function("cuThreadExchangeStreamCaptureMode", (POINTER(c_int),)),
+        "error_text": Prototype("cuGetErrorString", (c_int, POINTER(c_char_p))),
+        "priority_range": Prototype(
+            "cuCtxGetStreamPriorityRange", (POINTER(c_int), POINTER(c_int))
+        ),
+        "create_stream": Prototype(
+            "cuStreamCreateWithPriority", (POINTER(c_void_p), c_uint, c_int)
+        ),
+        "stream_device": Prototype("cuStreamGetDevice", (c_void_p, POINTER(c_int))),
+        "query_stream": Prototype("cuStreamQuery", (c_void_p,)),
+        "is_capturing": Prototype("cuStreamIsCapturing", (c_void_p, POINTER(c_int))),
+        "record_event": Prototype("cuEventRecord", (c_void_p, c_void_p)),
+        "wait_event": Prototype("cuStreamWaitEvent", (c_void_p, c_void_p, c_uint)),
+        "exchange_capture_mode": Prototype("cuThreadExchangeStreamCaptureMode", (POINTER(c_int),)),
     },
     constants={
         "non_blocking": Constant("CU_STREAM_NON_BLOCKING", 1),

@@ -3,21 +3,18 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from ctypes import byref, c_int, c_void_p
 from typing import Any, ClassVar
 
 import torch
 
-from devstreams._core.device import DeviceGuard
-from devstreams._core.errors import BackendUnavailableError
-from devstreams._core.event import Event
-from devstreams._core.stream import Stream
-from devstreams.backends.base.backend import Backend, Key
-from devstreams.backends.base.driver import Api, Driver
-from devstreams.backends.cuda.api import API, LIBRARY, explain
+from devstreams import BackendUnavailableError, DeviceGuard, Event
+from devstreams.backends.base import Api, Backend, Driver, Key, PackedStream
 from devstreams.backends.gpu import nccl
-from devstreams.backends.gpu.stream import CudaStream
+from devstreams.backends.gpu.private import GpuPrivate
+from devstreams.backends.gpu.stream import GpuStream
+from devstreams.backends.gpu.tracing import GpuTracer
 
 # A pool stream's id is odd, and packs 4 bits of priority and 5 of position above that bit.
 _POOL_IDS = range(1, 1 << 10, 2)
@@ -39,31 +36,21 @@ class _CaptureMode:
         self._exchange(self._mode)
 
 
-class GpuBackend(Backend):
+class GpuBackend(Backend[GpuStream]):
     """What CUDA and ROCm share. They differ in `api` and in the driver that they are given."""
 
     device_type = "cuda"
     device_code = 1
     event_class = Event
-    package = "devstreams.backends.gpu"
+    max_streams = None
     api: ClassVar[Api]
 
     def __init__(self, driver: Driver) -> None:
-        torch.cuda.init()  # type: ignore[no-untyped-call]
-        super().__init__(range(torch.cuda.device_count()))
+        super().__init__()
         self.driver = driver
+        self.private = GpuPrivate(self)
+        self.tracer = GpuTracer(self, self.private.trace)
         self._priorities: dict[int, tuple[int, int]] = {}
-
-        private: Any = torch._C
-        self.get_stream = private._cuda_getCurrentStream
-        self.select_stream = private._cuda_setStream
-        self.get_raw_stream = private._cuda_getCurrentRawStream
-        self.get_device = private._cuda_getDevice
-        self.exchange_device = private._cuda_exchangeDevice
-        self.restore_device = private._cuda_maybeExchangeDevice
-        self.allocate = private._cuda_cudaCachingAllocator_raw_alloc
-        self.free = private._cuda_cudaCachingAllocator_raw_delete
-        self.spin = private._cuda_sleep
 
         # These return within a microsecond, so releasing the GIL would cost more than the call.
         functions = self.api.functions
@@ -79,6 +66,13 @@ class GpuBackend(Backend):
     def require_device() -> None:
         if not torch.cuda.is_available():
             raise BackendUnavailableError("torch finds no GPU, or no driver for one")
+
+    def find_devices(self) -> range:
+        torch.cuda.init()  # type: ignore[no-untyped-call]
+        return range(torch.cuda.device_count())
+
+    def default_key(self, index: int) -> Key:
+        return 0, index, self.device_code
 
     def activate(self) -> None:
         """Gives this thread the current device's context, which a new thread lacks."""
@@ -106,7 +100,7 @@ class GpuBackend(Backend):
     def import_stream(self, handle: int, index: int) -> Key:
         constants = self.api.constants
         if handle == constants["legacy_stream"].value:
-            return 0, index, self.device_code
+            return self.default_key(index)
         if handle == constants["per_thread_stream"].value:
             raise ValueError(f"handle {handle} names another {self.name} stream on each thread")
         if handle % 2:
@@ -122,8 +116,8 @@ class GpuBackend(Backend):
             return None
         return None if self.driver.typed(function)(handle, byref(answer)) else answer.value
 
-    def is_pool_stream(self, key: Key) -> bool:
-        if key[0] not in _POOL_IDS:
+    def is_pool_stream(self, key: PackedStream) -> bool:
+        if key.stream_id not in _POOL_IDS:
             return False
         try:
             # The handle is 0 until torch has filled the device's pool.
@@ -131,8 +125,8 @@ class GpuBackend(Backend):
         except RuntimeError:
             return False
 
-    def is_torch_stream(self, key: Key) -> bool:
-        return (key[0] > 0 and key[0] % 2 == 0) or self.is_pool_stream(key)
+    def is_torch_stream(self, key: PackedStream) -> bool:
+        return (key.stream_id > 0 and key.stream_id % 2 == 0) or self.is_pool_stream(key)
 
     def synchronize_device(self, index: int) -> None:
         torch.cuda.synchronize(index)
@@ -141,22 +135,10 @@ class GpuBackend(Backend):
         return _CaptureMode(self.exchange_mode, self.relaxed)
 
     def collective(
-        self, op: str, tensors: Sequence[torch.Tensor], streams: Sequence[Stream]
-    ) -> bool:
-        return nccl.queue(op, tensors, streams)
+        self, op: str, tensors: Sequence[torch.Tensor], streams: Sequence[Any]
+    ) -> Callable[[], object] | None:
+        return nccl.collective(op, tensors, streams) if self.private.has_nccl else None
 
     def spin_rate(self, index: int) -> float:
-        """The most ticks of `spin` that fit in a second."""
+        """The most ticks of torch's sleeping kernel that fit in a second."""
         return float(torch.cuda.get_device_properties(index).clock_rate) * 1e3
-
-
-class CudaBackend(GpuBackend):
-    name = "cuda"
-    stream_class = CudaStream
-    api = API
-
-    def __init__(self) -> None:
-        if torch.version.cuda is None:
-            raise BackendUnavailableError(f"torch {torch.__version__} was built without CUDA")
-        self.require_device()
-        super().__init__(Driver(LIBRARY, explain))

@@ -1,12 +1,13 @@
 """Collectives within one process through NCCL, or through RCCL on a ROCm build of torch."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 import torch.cuda.nccl
 
-from devstreams._core.stream import Stream
+from devstreams import Stream
 
 # Values of `ncclRedOp_t`. Its minimum and maximum are left out: unlike torch's, they do not
 # promise to propagate NaN.
@@ -16,7 +17,9 @@ _DTYPES = {torch.float16, torch.bfloat16, torch.float32, torch.float64}
 _DTYPES |= {torch.uint8, torch.int8, torch.int32, torch.int64}
 
 
-def queue(op: str, tensors: Sequence[torch.Tensor], streams: Sequence[Stream]) -> bool:
+def collective(
+    op: str, tensors: Sequence[torch.Tensor], streams: Sequence[Stream]
+) -> Callable[[], object] | None:
     """`Backend.collective`. NCCL needs contiguous tensors, each on a device of its own."""
     nccl: Any = torch.cuda.nccl
     if (
@@ -26,13 +29,10 @@ def queue(op: str, tensors: Sequence[torch.Tensor], streams: Sequence[Stream]) -
         or any(tensor.is_neg() for tensor in tensors)
         # The first use of a set of devices makes a communicator, which a capture does not allow.
         or streams[0]._capturing()
-        or not hasattr(torch._C, "_nccl_all_reduce")
         or not nccl.is_available(tensors)
     ):
-        return False
+        return None
     if op == "broadcast":
         # Torch ignores `root`, and always sends the first tensor.
-        nccl.broadcast(tensors, streams=streams)
-    else:
-        nccl.all_reduce(tensors, op=_REDUCTIONS[op], streams=streams)
-    return True
+        return functools.partial(nccl.broadcast, tensors, streams=streams)
+    return functools.partial(nccl.all_reduce, tensors, op=_REDUCTIONS[op], streams=streams)

@@ -10,73 +10,43 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.cuda import _gpu_trace
 
-from devstreams._core.eager import eager
-from devstreams._races.model.lanes import Lanes
-from devstreams._races.model.order import Lane
-from devstreams.backends.base import tracing
-from devstreams.backends.gpu.backend import GpuBackend
+from devstreams.backends.base import Backend, PrivateNames, TraceLog, Tracer, eager
 
 
-class Tracer(tracing.Tracer):
+class GpuTracer(Tracer):
     sees_autograd = True
 
-    backend: GpuBackend
-    _lanes: Lanes
+    def __init__(self, backend: Backend, trace: PrivateNames) -> None:
+        self._backend, self._trace = backend, trace
+        self._callbacks: list[tuple[Any, Callable[..., None]]] = []
 
-    def start(self, lanes: Lanes) -> None:
-        self._lanes = lanes
+    def start(self, log: TraceLog) -> None:
+        trace = self._trace
+
+        def device() -> torch.device:
+            """Torch makes a stream's device current before each call that it reports."""
+            return self._backend.devices[self._backend.get_device()]
+
+        self._callbacks = [
+            (trace.recorded, lambda event, stream: log.recorded(event, device(), stream)),
+            (trace.waited, lambda event, stream: log.waited(event, device(), stream)),
+            (trace.deleted, lambda event: log.forget(event)),
+            (trace.event_done, lambda event: log.event_done(event)),
+            (trace.stream_done, lambda stream: log.stream_done(device(), stream)),
+            (trace.device_done, lambda: log.device_done(device())),
+        ]
+        self._callbacks = [(registry, eager(callback)) for registry, callback in self._callbacks]
         # A graph refills the random generator's state on whichever stream captures or replays it.
-        lanes.sites.mute(torch.cuda.graphs.__file__)
-        torch._C._activate_gpu_trace()
-        for registry, callback in self._callbacks():
+        log.mute(torch.cuda.graphs.__file__)
+        trace.activate()
+        for registry, callback in self._callbacks:
             registry.add_callback(callback)
 
     def stop(self) -> None:
-        for registry, callback in self._callbacks():
+        for registry, callback in self._callbacks:
             registry.callback_list.remove(callback)
+        self._callbacks = []
 
     def event_key(self, event: Any) -> int:
         return int(event.cuda_event if isinstance(event, torch.cuda.Event) else event.event_id)
-
-    def _callbacks(self) -> list[tuple[Any, Callable[..., None]]]:
-        return [
-            (_gpu_trace.EventRecordCallbacks, self._recorded),
-            (_gpu_trace.EventWaitCallbacks, self._waited),
-            (_gpu_trace.EventDeletionCallbacks, self._deleted),
-            (_gpu_trace.EventSynchronizationCallbacks, self._event_done),
-            (_gpu_trace.StreamSynchronizationCallbacks, self._stream_done),
-            (_gpu_trace.DeviceSynchronizationCallbacks, self._device_done),
-        ]
-
-    def _device(self) -> torch.device:
-        """Torch makes a stream's device current before each call that it reports."""
-        return self.backend.devices[self.backend.get_device()]
-
-    def _lane(self, handle: int) -> Lane:
-        return self._lanes.at(self._device(), handle)
-
-    @eager
-    def _recorded(self, event: int, stream: int) -> None:
-        self._lanes.record(event, self._lane(stream))
-
-    @eager
-    def _waited(self, event: int, stream: int) -> None:
-        self._lanes.wait(event, self._lane(stream))
-
-    @eager
-    def _deleted(self, event: int) -> None:
-        self._lanes.forget(event)
-
-    @eager
-    def _event_done(self, event: int) -> None:
-        self._lanes.event_done(event)
-
-    @eager
-    def _stream_done(self, stream: int) -> None:
-        self._lanes.lane_done(self._lane(stream))
-
-    @eager
-    def _device_done(self) -> None:
-        self._lanes.device_done(self._device())

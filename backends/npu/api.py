@@ -12,7 +12,7 @@ from ctypes import (
     c_void_p,
 )
 
-from devstreams.backends.base.driver import Api, Constant, Driver, Function
+from devstreams.backends.base import Api, Constant, Driver, Prototype
 
 LIBRARY = "libascendcl.so"
 
@@ -42,30 +42,30 @@ _Addresses, _Sizes = POINTER(c_void_p), POINTER(c_size_t)
 API = Api(
     "npu",
     functions={
-        "error_text": Function("aclGetRecentErrMsg", (), c_char_p),
-        "capture_info": Function("aclmdlRICaptureGetInfo", (c_void_p, POINTER(c_int), _Addresses)),
-        "exchange_capture_mode": Function("aclmdlRICaptureThreadExchangeMode", (POINTER(c_int),)),
-        "launch_host_function": Function("aclrtLaunchHostFunc", (c_void_p, c_void_p, c_void_p)),
-        "copy": Function(
+        "error_text": Prototype("aclGetRecentErrMsg", (), c_char_p),
+        "capture_info": Prototype("aclmdlRICaptureGetInfo", (c_void_p, POINTER(c_int), _Addresses)),
+        "exchange_capture_mode": Prototype("aclmdlRICaptureThreadExchangeMode", (POINTER(c_int),)),
+        "launch_host_function": Prototype("aclrtLaunchHostFunc", (c_void_p, c_void_p, c_void_p)),
+        "copy": Prototype(
             "aclrtMemcpyAsync", (c_void_p, c_size_t, c_void_p, c_size_t, c_int, c_void_p)
         ),
-        "copy_2d": Function(
+        "copy_2d": Prototype(
             "aclrtMemcpy2dAsync",
             (c_void_p, c_size_t, c_void_p, c_size_t, c_size_t, c_size_t, c_int, c_void_p),
         ),
-        "copy_batch": Function(
+        "copy_batch": Prototype(
             "aclrtMemcpyBatchAsync",
             (
                 *(_Addresses, _Sizes, _Addresses, _Sizes, c_size_t),
                 *(POINTER(BatchAttributes), _Sizes, c_size_t, _Sizes, c_void_p),
             ),
         ),
-        "load_binary": Function(
+        "load_binary": Prototype(
             "aclrtBinaryLoadFromData", (c_void_p, c_size_t, POINTER(LoadOptions), _Addresses)
         ),
-        "get_function": Function("aclrtBinaryGetFunction", (c_void_p, c_char_p, _Addresses)),
-        "sync_address": Function("aclrtGetHardwareSyncAddr", (_Addresses,)),
-        "launch": Function(
+        "get_function": Prototype("aclrtBinaryGetFunction", (c_void_p, c_char_p, _Addresses)),
+        "sync_address": Prototype("aclrtGetHardwareSyncAddr", (_Addresses,)),
+        "launch": Prototype(
             "aclrtLaunchKernelWithHostArgs",
             (c_void_p, c_uint32, c_void_p, c_void_p, c_void_p, c_size_t, c_void_p, c_size_t),
         ),

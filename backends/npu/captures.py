@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from devstreams._core.device import DeviceGuard
+from devstreams import DeviceGuard
 from devstreams.backends.npu import vendor
 from devstreams.backends.npu.api import API
 
@@ -26,21 +26,21 @@ class Captures:
         self._last_seen: NpuStream | None = None
 
     def includes(self, stream: NpuStream) -> bool:
-        if not stream._key[0]:
+        if not stream.stream_id:
             return False
         if self.has_joined(stream):
             return True
         if not self._any_under_way():
             return False
-        self._backend.flush(stream._key[1])
+        self._backend.flush(stream.device_index)
         return self.has_joined(stream)
 
     def has_joined(self, stream: NpuStream) -> bool:
         """The runtime's answer, which knows nothing of the task queue."""
-        backend, (stream_id, index, _) = self._backend, stream._key
-        if not stream_id:
+        backend, index = self._backend, stream.device_index
+        if not stream.stream_id:
             return False  # torch_npu does not capture a default stream.
-        if backend.get_device() != index or self._ask(stream._handle, stream._status_out, None):
+        if not backend.is_on(index) or self._ask(stream._handle, stream._status_out, None):
             with DeviceGuard(backend, index):
                 if status := self._ask(stream._handle, stream._status_out, None):
                     raise backend.driver.error(API.functions["capture_info"], status)
@@ -53,9 +53,9 @@ class Captures:
             if self.has_joined(last):
                 return True
             self._last_seen = None
-        backend: Any = self._backend
-        key = backend.get_stream(-1)
-        if key[0] and key in backend.streams and self.has_joined(backend.streams[key]):
+        backend = self._backend
+        current = backend.streams.get(backend.get_stream(-1))
+        if current is not None and self.has_joined(current):
             return True
         # Where `torch.npu.graph` captures unless it is given a stream.
         origin = vendor.npu.graph.default_capture_stream

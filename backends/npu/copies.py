@@ -7,13 +7,12 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from devstreams._core.device import DeviceGuard
-from devstreams.backends.base.copies import D2D, D2H, H2D, CopyEngine, Integers, Limits
+from devstreams import DeviceGuard, Stream
+from devstreams.backends.base import D2D, D2H, H2D, CopyEngine, Integers, Limits
 from devstreams.backends.npu import vendor
 from devstreams.backends.npu.api import API, BatchAttributes, Location
 
 if TYPE_CHECKING:
-    from devstreams._core.stream import Stream
     from devstreams.backends.npu.backend import NpuBackend
 
 _OVER_THE_LINK = frozenset({H2D, D2H})
@@ -21,19 +20,14 @@ _KINDS = {
     kind: API.constants[name].value for kind, name in ((H2D, "h2d"), (D2H, "d2h"), (D2D, "d2d"))
 }
 # The formats in which a tensor's bytes lie as its strides say. The others are tiled.
-_PLAIN_FORMATS = {"ND", "NCHW", "NHWC", "NCDHW", "NDHWC"}
+_STRIDED_FORMATS = {"ND", "NCHW", "NHWC", "NCDHW", "NDHWC"}
 
 
-def _is_plain(tensor: torch.Tensor) -> bool:
-    return tensor.is_cpu or vendor.format_of(tensor).name in _PLAIN_FORMATS
-
-
-class Engine(CopyEngine):
-    backend: NpuBackend
+class NpuCopyEngine(CopyEngine):
+    has_formats = True
 
     def __init__(self, backend: NpuBackend) -> None:
-        super().__init__(backend)
-        self.is_plain = _is_plain
+        self.backend = backend
         self._calls = {
             name: backend.driver.typed(API.functions[name])
             for name in ("copy", "copy_2d", "copy_batch")
@@ -49,6 +43,9 @@ class Engine(CopyEngine):
             max_batch=2048,
         )
 
+    def is_tiled(self, tensor: torch.Tensor) -> bool:
+        return vendor.format_of(tensor).name not in _STRIDED_FORMATS
+
     def _queue(self, stream: Stream, name: str, *arguments: object, optional: bool) -> bool:
         with DeviceGuard(self.backend, stream.device_index):
             status = self._calls[name](*arguments, stream.native_handle)
@@ -56,8 +53,8 @@ class Engine(CopyEngine):
             raise self.backend.driver.error(API.functions[name], status)
         return not status
 
-    def linear(self, stream: Stream, kind: int, dst: int, src: int, nbytes: int) -> None:
-        self._queue(stream, "copy", dst, nbytes, src, nbytes, _KINDS[kind], optional=False)
+    def linear(self, stream: Stream, kind: int, dst: int, src: int, nbytes: int) -> bool:
+        return self._queue(stream, "copy", dst, nbytes, src, nbytes, _KINDS[kind], optional=False)
 
     def pitched(
         self,

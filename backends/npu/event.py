@@ -5,8 +5,7 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING
 
-from devstreams._core.errors import DevStreamsError
-from devstreams._core.event import Event
+from devstreams import DevStreamsError, Event
 
 if TYPE_CHECKING:
     from devstreams.backends.npu.backend import NpuBackend
@@ -22,21 +21,20 @@ class NpuEvent(Event):
     After it has raised that error once, it drops every new call, and those events never finish.
     """
 
-    _backend: NpuBackend
+    __module__ = "devstreams.backends.npu"
 
-    def _block(self, timeout: float) -> None:
+    _backend: NpuBackend  # type: ignore[assignment]
+
+    def _done_within(self, timeout: float) -> bool:
         stream = self._recorded_on()
-        while True:
-            try:
-                super()._block(_PATIENCE_SECONDS if math.isinf(timeout) else timeout)
-                break
-            except TimeoutError:
-                if not math.isinf(timeout):
-                    raise
+        while not super()._done_within(_PATIENCE_SECONDS if math.isinf(timeout) else timeout):
+            if not math.isinf(timeout):
+                return False
             with self._backend.polling():
                 if not stream._capturing() and stream._idle() and not self._done():
                     raise DevStreamsError(
                         f"the work on {stream!r} will never run: torch_npu's task queue has "
                         "stopped after an earlier error"
                     )
-        self._backend.flush(stream._key[1])
+        self._backend.flush(stream.device_index)
+        return True

@@ -10,14 +10,14 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from devstreams.backends.base.kernels import Binary, Function, Grid, KernelLoader
+from devstreams import DeviceGuard, Stream
+from devstreams.backends.base import Binary, Grid, KernelLoader, LoadedBinary
 from devstreams.backends.npu.api import API, LoadOption, LoadOptions, LoadValue
 
 if TYPE_CHECKING:
-    from devstreams._core.stream import Stream
     from devstreams.backends.npu.backend import NpuBackend
 
-_MAX_BLOCKS = 65535
+_MAX_PROGRAMS = 65535
 
 # Kernels for every other chip take the address of its cores' FFTS synchronisation registers first.
 _CHIPS_WITHOUT_FFTS = ("Ascend910A", "Ascend310B4", "Ascend910_95", "Ascend950")
@@ -52,9 +52,9 @@ def _symbol_and_core(binary: Binary) -> tuple[str, str]:
     return symbol.removesuffix(f"_{core}") if core else symbol, core
 
 
-class NpuFunction(Function):
-    max_grid = (_MAX_BLOCKS, _MAX_BLOCKS, _MAX_BLOCKS)
-    max_programs = _MAX_BLOCKS
+class NpuBinary(LoadedBinary):
+    max_grid = (_MAX_PROGRAMS, _MAX_PROGRAMS, _MAX_PROGRAMS)
+    max_programs = _MAX_PROGRAMS
 
     def __init__(
         self, backend: NpuBackend, handle: c_void_p, binary: Binary, ffts: tuple[int, ...]
@@ -68,19 +68,23 @@ class NpuFunction(Function):
         self._launch = backend.driver.checked(API.functions["launch"])
 
     def launch(self, stream: Stream, grid: Grid, values: Sequence[float]) -> None:
-        backend, blocks = self._backend, math.prod(grid)
-        size = self._workspace * blocks
+        with DeviceGuard(self._backend, stream.device_index):
+            self._launch_here(stream, grid, values)
+
+    def _launch_here(self, stream: Stream, grid: Grid, values: Sequence[float]) -> None:
+        backend, programs = self._backend, math.prod(grid)
+        size = self._workspace * programs
         workspace = backend.allocate(size, stream._native) if size else 0
         try:
             packed = self._layout.pack(*self._ffts, 0, workspace, *values, *grid)
             queue = stream.native_handle
-            self._launch(self._handle, blocks, queue, None, packed, len(packed), None, 0)
+            self._launch(self._handle, programs, queue, None, packed, len(packed), None, 0)
         finally:
             if workspace:
                 backend.free(workspace)  # Only later work on this stream can be given it.
 
 
-class Loader(KernelLoader):
+class NpuKernelLoader(KernelLoader):
     suffix = ".npubin"
 
     def __init__(self, backend: NpuBackend) -> None:
@@ -89,7 +93,7 @@ class Loader(KernelLoader):
     def architectures(self, device: torch.device) -> Sequence[str]:
         return [self._backend.device_name(device.index)]
 
-    def load(self, binary: Binary, device: torch.device) -> Function:
+    def load(self, binary: Binary, device: torch.device) -> LoadedBinary:
         _check_supported(binary)
         symbol, core = _symbol_and_core(binary)
         constants = API.constants
@@ -104,7 +108,7 @@ class Loader(KernelLoader):
         ffts: tuple[int, ...] = ()
         if not self._backend.device_name(device.index).startswith(_CHIPS_WITHOUT_FFTS):
             ffts = (self._make("sync_address").value or 0,)
-        return NpuFunction(self._backend, function, binary, ffts)
+        return NpuBinary(self._backend, function, binary, ffts)
 
     def _make(self, name: str, *arguments: object) -> c_void_p:
         handle = c_void_p()

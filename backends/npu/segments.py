@@ -1,7 +1,7 @@
-"""Which stream a block of torch_npu's allocator belongs to.
+"""Which stream an allocation of torch_npu's belongs to.
 
-Unlike CUDA's, this allocator takes `record_stream` at its word even for the stream that allocated
-the block, and withholds the block until that stream has caught up. Memory would then grow for as
+Unlike CUDA's, this allocator takes `record_stream` at its word even for the stream that made the
+allocation, and withholds it until that stream has caught up. Memory would then grow for as
 long as the host ran ahead, so that call has to be left out. Only a snapshot names the stream.
 """
 
@@ -16,7 +16,7 @@ import torch
 
 from devstreams.backends.npu import vendor
 
-# A snapshot lists every block. Past a short burst, the slow ones get this share of the time.
+# A snapshot lists every allocation. Past a short burst, the slow ones get this share of the time.
 _TIME_SHARE = 0.05
 _BURST_SECONDS = 0.05
 _QUICK_SECONDS = 2e-4
@@ -24,7 +24,7 @@ _QUICK_SECONDS = 2e-4
 _MAX_WITNESSES = 8
 
 
-class _Layout(NamedTuple):
+class _Snapshot(NamedTuple):
     """A snapshot, which holds for as long as the allocator reserves and releases nothing.
 
     Its counters tell that, unless they have been reset. A reset shows in them if anything was
@@ -47,38 +47,45 @@ class _Layout(NamedTuple):
 
 
 class Segments:
-    """The segments of one device. All the blocks of a segment belong to one stream."""
+    """The segments of one device. All the allocations in a segment belong to one stream."""
 
     def __init__(self, index: int) -> None:
         self._index = index
-        self._layout: _Layout | None = None
+        self._snapshot: _Snapshot | None = None
         self._repaid_at = 0.0
 
     def stream_of(self, storage: torch.UntypedStorage) -> int | None:
         """The handle of the stream that allocated `storage`, or None if that is not known."""
         address = storage.data_ptr()
-        if not address or (layout := self._current_layout()) is None:
+        if not address or (snapshot := self._current_snapshot()) is None:
             return None
-        position = bisect.bisect(layout.segments, address, key=lambda segment: segment[0])
-        if not position or address >= layout.segments[position - 1][1]:
+        position = bisect.bisect(snapshot.segments, address, key=lambda segment: segment[0])
+        if not position or address >= snapshot.segments[position - 1][1]:
             return None
-        if len(layout.witnesses) < _MAX_WITNESSES:
-            layout.witnesses[address] = weakref.ref(storage)
-        return layout.segments[position - 1][2]
+        if len(snapshot.witnesses) < _MAX_WITNESSES:
+            snapshot.witnesses[address] = weakref.ref(storage)
+        return snapshot.segments[position - 1][2]
 
-    def _current_layout(self) -> _Layout | None:
+    def _current_snapshot(self) -> _Snapshot | None:
+        if vendor.memory_stats is None:
+            return None
         try:
-            reserved = vendor.native._npu_memoryStats(self._index)["reserved_bytes"]["all"]
+            reserved = vendor.memory_stats(self._index)["reserved_bytes"]["all"]
         except RuntimeError:  # A pluggable allocator keeps no statistics.
             return None
         counters = reserved["allocated"], reserved["freed"]
         was_reset = counters[0] - counters[1] != reserved["current"]
-        layout = self._layout
-        if was_reset or layout is None or layout.counters != counters or not layout.has_witness():
-            layout = self._layout = self._take_snapshot(counters)
-        return layout
+        snapshot = self._snapshot
+        if (
+            was_reset
+            or snapshot is None
+            or snapshot.counters != counters
+            or not snapshot.has_witness()
+        ):
+            snapshot = self._snapshot = self._take_snapshot(counters)
+        return snapshot
 
-    def _take_snapshot(self, counters: tuple[int, int]) -> _Layout | None:
+    def _take_snapshot(self, counters: tuple[int, int]) -> _Snapshot | None:
         start = time.perf_counter()
         if (self._repaid_at - start) * _TIME_SHARE > _BURST_SECONDS:
             return None
@@ -89,4 +96,4 @@ class Segments:
         )
         excess = max(0.0, time.perf_counter() - start - _QUICK_SECONDS)
         self._repaid_at = max(self._repaid_at, start) + excess / _TIME_SHARE
-        return _Layout(counters, segments, {})
+        return _Snapshot(counters, segments, {})

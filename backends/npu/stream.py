@@ -5,17 +5,14 @@ from __future__ import annotations
 import ctypes
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, cast
 
 import torch
 from typing_extensions import Self
 
-from devstreams._core.arguments import describe, integer
-from devstreams._core.device import DeviceGuard
-from devstreams._core.eager import eager
-from devstreams._core.stream import Stream
-from devstreams.backends.base.backend import DeviceLike, Key
-from devstreams.backends.base.stream import STREAM_SLOTS
+from devstreams import DeviceGuard, DeviceLike, Stream
+from devstreams.backends import base
+from devstreams.backends.base import PackedStream, eager, integer
 from devstreams.backends.npu import vendor
 from devstreams.backends.npu.api import API
 
@@ -28,24 +25,18 @@ _LONGEST_SLEEP = 1 << 31
 _ROUND_TRIP_SECONDS = 0.01
 
 
-def _flag(name: str, value: object) -> bool:
-    if not isinstance(value, bool):
-        raise TypeError(f"{name} must be True or False on the npu backend, not {describe(value)}")
-    return value
-
-
 class NpuStream(Stream, vendor.VendorStream):  # type: ignore[misc]
-    """A stream of an Ascend NPU, and a `torch_npu.npu.Stream`.
+    """A `devstreams.Stream` of an Ascend NPU, and a `torch_npu.npu.Stream`.
 
     Work on an `is_sync_launch` stream goes straight to the runtime, past torch_npu's task queue.
     Such a stream has no priority.
     """
 
-    __slots__ = (*STREAM_SLOTS, "_handle", "_preprocess", "_status", "_status_out", "_sync_launch")
+    __module__ = "devstreams.backends.npu"
 
     backend_name = "npu"
 
-    _backend: NpuBackend
+    _backend: NpuBackend  # type: ignore[assignment]
 
     @eager
     def __new__(
@@ -56,15 +47,16 @@ class NpuStream(Stream, vendor.VendorStream):  # type: ignore[misc]
         is_sync_launch: bool = False,
         **fields: int,
     ) -> Self:
-        if not _flag("is_sync_launch", is_sync_launch):
+        if not base.flag("is_sync_launch", is_sync_launch):
             return super().__new__(cls, device, priority, **fields)
         if fields:
             raise TypeError(f"is_sync_launch makes a new stream, so it cannot go with {[*fields]}")
         integer("priority", priority)
-        return cls._lease(device, 0, is_sync_launch=True)
+        return cls._create(device, 0, is_sync_launch=1)
 
     @property
     def is_sync_launch(self) -> bool:
+        """Whether its work skips torch_npu's task queue."""
         return self._sync_launch
 
     @property
@@ -73,39 +65,40 @@ class NpuStream(Stream, vendor.VendorStream):  # type: ignore[misc]
 
         Reading it flushes torch_npu's task queue, which the call would otherwise overtake.
         """
-        self._backend.flush(self._key[1])
+        self._backend.flush(self.device_index)
         return self._native
 
     @property
     def is_data_preprocess_stream(self) -> bool:
+        """What `set_data_preprocess_stream` last set."""
         return self._shared._preprocess
 
     @eager
     def set_data_preprocess_stream(self, flag: bool) -> None:
         """Sets whether torch_npu keeps this stream's legacy operators off the AI Core."""
-        _flag("flag", flag)
+        base.flag("flag", flag)
         # torch_npu flags the current stream, whichever one it is called on.
         with self._backend.selected(self._key):
             vendor.VendorStream.set_data_preprocess_stream(self, flag)
         self._shared._preprocess = flag
 
     @classmethod
-    def _allocate(cls, key: Key) -> Self:
-        fields = {"stream_id": key[0], "device_index": key[1], "device_type": key[2]}
-        return cast("Self", vendor.native._NPUStreamBase.__new__(cls, **fields))
+    def _allocate(cls, key: PackedStream) -> Self:
+        return cast("Self", vendor.native.StreamBase.__new__(cls, **key._asdict()))
 
     def _read_handle(self) -> int:
         # `npu_stream` would wait for the task queue.
         with self._backend.selected(self._key):
-            return int(vendor.native._npu_getCurrentRawStreamNoWait(self._key[1]))
+            return int(vendor.native.get_handle(self.device_index))
 
     def _prepare(self) -> None:
-        key = self._key
         self._handle = ctypes.c_void_p(self._native)
         self._status = ctypes.c_int()
         self._status_out = ctypes.byref(self._status)
         self._preprocess = False
-        self._sync_launch = bool(key[0]) and key in self._backend.pool_keys(key[1], "sync-launch")
+        self._sync_launch = bool(self.stream_id) and self._key in self._backend.sync_launch_keys(
+            self.device_index
+        )
 
     def _reset(self) -> None:
         self.set_data_preprocess_stream(False)
@@ -116,18 +109,15 @@ class NpuStream(Stream, vendor.VendorStream):  # type: ignore[misc]
     def _capturing(self) -> bool:
         return self._backend.captures.includes(self._shared)
 
-    def _drain(self, timeout: float) -> None:
-        if timeout < _ROUND_TRIP_SECONDS:
-            with self._backend.polling():
-                if self._idle():
-                    return
-        super()._drain(timeout)
+    def _idle_within(self, timeout: float) -> bool:
+        # Asking waits for the task queue, which has no timeout.
+        return timeout < _ROUND_TRIP_SECONDS and self._idle()
 
     def _stall(self, seconds: float) -> None:
         # The C library's function, because one in Python would need the GIL.
         sleep = ctypes.CDLL(None).usleep
         launch = self._backend.driver.checked(API.functions["launch_host_function"])
-        with DeviceGuard(self._backend, self._key[1]):
+        with DeviceGuard(self._backend, self.device_index):
             for left in range(math.ceil(seconds * 1e6), 0, -_LONGEST_SLEEP):
                 launch(self.native_handle, sleep, min(left, _LONGEST_SLEEP))
 
@@ -145,7 +135,7 @@ class NpuStream(Stream, vendor.VendorStream):  # type: ignore[misc]
     def _flush_if_sync_launch(self) -> None:
         """An earlier record of the same event, or a wait for it, may still be queued."""
         if self._sync_launch:
-            self._backend.flush(self._key[1])
+            self._backend.flush(self.device_index)
 
     def _wait(self, event: torch.Event) -> None:
         self._wait_in_order(super()._wait, event)
@@ -154,13 +144,13 @@ class NpuStream(Stream, vendor.VendorStream):  # type: ignore[misc]
         self._wait_in_order(super()._wait_foreign, event)
 
     def _wait_in_order(self, wait: Callable[[torch.Event], None], event: torch.Event) -> None:
-        source, target = event.device.index, self._key[1]
+        source, target = event.device.index, self.device_index
         if self._sync_launch or source != target:
             self._backend.flush(source)  # A wait that arrives before its record waits for nothing.
         wait(event)
         if source != target:
             self._backend.flush(target)  # The other queue may record the event again, or free it.
 
-    def _mark(self) -> Any:
-        self._backend.captures.has_joined(self._shared)  # Notes one that the waiter will join.
-        return super()._mark()
+    def _follow(self, other: NpuStream) -> None:
+        self._backend.captures.has_joined(other._shared)  # Notes a capture that this will join.
+        super()._follow(other)

@@ -10,41 +10,38 @@ from __future__ import annotations
 import os
 from types import FrameType
 
-from devstreams._core.stream import as_stream
-from devstreams._races.model.lanes import Lanes
-from devstreams._races.model.order import Lane
-from devstreams.backends.base import tracing
+import torch
+
+from devstreams import as_stream
+from devstreams.backends.base import Backend, TraceLog, Tracer
 from devstreams.backends.npu.vendor import npu
 
 
-class Tracer(tracing.Tracer):
-    def start(self, lanes: Lanes) -> None:
-        def lane(frame: FrameType, argument: str) -> Lane:
+class NpuTracer(Tracer):
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+
+    def start(self, log: TraceLog) -> None:
+        backend = self._backend
+
+        def queue(frame: FrameType, argument: str) -> tuple[torch.device, int]:
             # By the time that it returns, a method has replaced None with the current stream.
-            stream = frame.f_locals[argument]
-            return lanes.of(self.backend.current(-1) if stream is None else as_stream(stream))
+            given = frame.f_locals[argument]
+            stream = backend.current(-1) if given is None else as_stream(given)
+            return stream.device, stream._native
 
-        def recorded(frame: FrameType) -> None:
-            lanes.record(id(frame.f_locals["self"]), lane(frame, "stream"))
+        def event(frame: FrameType) -> int:
+            return self.event_key(frame.f_locals["self"])
 
-        def waited(frame: FrameType) -> None:
-            lanes.wait(id(frame.f_locals["self"]), lane(frame, "stream"))
+        def device(frame: FrameType) -> torch.device:
+            return backend.devices[backend.index_of(frame.f_locals["device"])]
 
-        def event_done(frame: FrameType) -> None:
-            lanes.event_done(id(frame.f_locals["self"]))
-
-        def stream_done(frame: FrameType) -> None:
-            lanes.lane_done(lane(frame, "self"))
-
-        def device_done(frame: FrameType) -> None:
-            index = self.backend.index_of(frame.f_locals["device"])
-            lanes.device_done(self.backend.devices[index])
-
-        lanes.calls.function(npu.Event.record, end=recorded)
-        lanes.calls.function(npu.Event.wait, end=waited)
-        lanes.calls.function(npu.Event.synchronize, end=event_done)
-        lanes.calls.function(npu.Stream.synchronize, end=stream_done)
-        lanes.calls.function(npu.SyncLaunchStream.synchronize, end=stream_done)
-        lanes.calls.function(npu.synchronize, end=device_done)
-        lanes.sites.skip(os.path.dirname(npu.__path__[0]))
-        lanes.sites.mute(npu.graphs.__file__)
+        after = log.after_each_call
+        after(npu.Event.record, lambda frame: log.recorded(event(frame), *queue(frame, "stream")))
+        after(npu.Event.wait, lambda frame: log.waited(event(frame), *queue(frame, "stream")))
+        after(npu.Event.synchronize, lambda frame: log.event_done(event(frame)))
+        for kind in (npu.Stream, npu.SyncLaunchStream):
+            after(kind.synchronize, lambda frame: log.stream_done(*queue(frame, "self")))
+        after(npu.synchronize, lambda frame: log.device_done(device(frame)))
+        log.skip(os.path.dirname(npu.__path__[0]))
+        log.mute(npu.graphs.__file__)

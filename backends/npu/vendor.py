@@ -1,20 +1,49 @@
-"""torch_npu, or the reason why it is missing. This package can be imported either way."""
+"""torch_npu and its private names, or why it is missing. This package imports either way."""
 
 from typing import Any
 
 import torch
 
+from devstreams.backends.base import PrivateNames, private_or
+
 failure: str | None = None
 npu: Any = None
-#: Its private C module.
-native: Any = None
 format_of: Any = None
 VendorStream: Any = torch.Stream
+#: The private names that the backend cannot do without.
+native: Any = None
+#: Those that are quicker than the generic calls, by the method of `Backend` that each replaces.
+quicker: dict[str, Any] = {}
+#: The allocator's counters for a device, or None.
+memory_stats: Any = None
+
+_QUICKER = {
+    "get_stream": "_npu_getCurrentStream",
+    "select_stream": "_npu_setStream",
+    "restore_device": "_npu_maybeExchangeDevice",
+}
 
 try:
     import torch_npu
 except Exception as error:  # Without CANN's libraries it fails in several ways.
     failure = f"torch_npu did not import: {error}"
 else:
-    npu, native = torch_npu.npu, torch_npu._C
-    format_of, VendorStream = torch_npu.get_npu_format, torch_npu.npu.Stream
+    npu, format_of, VendorStream = torch_npu.npu, torch_npu.get_npu_format, torch_npu.npu.Stream
+    native = PrivateNames(
+        "the npu backend",
+        StreamBase="torch_npu._C:_NPUStreamBase",
+        chosen_device="torch_npu._C:_npu_getDeviceWithoutSet",
+        set_device="torch_npu._C:_npu_setDevice",
+        flush_and_get_handle="torch_npu._C:_npu_getCurrentRawStream",
+        get_handle="torch_npu._C:_npu_getCurrentRawStreamNoWait",
+        allocate="torch_npu._C:_npu_npuCachingAllocator_raw_alloc",
+        free="torch_npu._C:_npu_npuCachingAllocator_raw_delete",
+        has_standard_deleter="torch_npu._C:_has_Standard_Deleter",
+        storage_pointer="torch:UntypedStorage->_cdata",
+    )
+    for method, name in _QUICKER.items():
+        if (found := private_or(f"torch_npu._C:{name}", None)) is not None:
+            quicker[method] = found
+    memory_stats = private_or(
+        "torch_npu._C:_npu_memoryStats", None, "memory may grow while the host runs ahead"
+    )

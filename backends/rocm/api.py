@@ -5,28 +5,28 @@ import os
 from ctypes import POINTER, byref, c_char_p, c_int, c_uint, c_void_p
 from typing import Any
 
-from devstreams._core.errors import BackendUnavailableError
-from devstreams.backends.base.driver import Api, Constant, Driver, Function
+from devstreams import BackendUnavailableError
+from devstreams.backends.base import Api, Constant, Driver, Prototype
 
 API = Api(
     "rocm",
     functions={
-        "error_text": Function("hipGetErrorString", (c_int,), c_char_p),
-        "take_last_error": Function("hipGetLastError", ()),
-        "device_attribute": Function("hipDeviceGetAttribute", (POINTER(c_int), c_int, c_int)),
-        "priority_range": Function(
+        "error_text": Prototype("hipGetErrorString", (c_int,), c_char_p),
+        "take_last_error": Prototype("hipGetLastError", ()),
+        "device_attribute": Prototype("hipDeviceGetAttribute", (POINTER(c_int), c_int, c_int)),
+        "priority_range": Prototype(
             "hipDeviceGetStreamPriorityRange", (POINTER(c_int), POINTER(c_int))
         ),
-        "create_stream": Function(
+        "create_stream": Prototype(
             "hipStreamCreateWithPriority", (POINTER(c_void_p), c_uint, c_int)
         ),
-        "stream_priority": Function("hipStreamGetPriority", (c_void_p, POINTER(c_int))),
-        "stream_device": Function("hipStreamGetDevice", (c_void_p, POINTER(c_int))),
-        "query_stream": Function("hipStreamQuery", (c_void_p,)),
-        "is_capturing": Function("hipStreamIsCapturing", (c_void_p, POINTER(c_int))),
-        "record_event": Function("hipEventRecord", (c_void_p, c_void_p)),
-        "wait_event": Function("hipStreamWaitEvent", (c_void_p, c_void_p, c_uint)),
-        "exchange_capture_mode": Function("hipThreadExchangeStreamCaptureMode", (POINTER(c_int),)),
+        "stream_priority": Prototype("hipStreamGetPriority", (c_void_p, POINTER(c_int))),
+        "stream_device": Prototype("hipStreamGetDevice", (c_void_p, POINTER(c_int))),
+        "query_stream": Prototype("hipStreamQuery", (c_void_p,)),
+        "is_capturing": Prototype("hipStreamIsCapturing", (c_void_p, POINTER(c_int))),
+        "record_event": Prototype("hipEventRecord", (c_void_p, c_void_p)),
+        "wait_event": Prototype("hipStreamWaitEvent", (c_void_p, c_void_p, c_uint)),
+        "exchange_capture_mode": Prototype("hipThreadExchangeStreamCaptureMode", (POINTER(c_int),)),
     },
     constants={
         "non_blocking": Constant("hipStreamNonBlocking", 1),
@@ -55,7 +55,7 @@ class HipDriver(Driver):
         super().__init__(path, _explain)
         self._take_last_error = super().bare(API.functions["take_last_error"], keep_gil=True)
 
-    def bare(self, function: Function, *, keep_gil: bool = False) -> Any:
+    def bare(self, function: Prototype, *, keep_gil: bool = False) -> Any:
         call = super().bare(function, keep_gil=keep_gil)
         if function.restype is c_int:
             call.errcheck = self._clear

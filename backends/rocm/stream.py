@@ -7,9 +7,9 @@ from devstreams.backends.rocm.api import API
 
 
 class RocmStream(GpuStream):
-    """A stream of an AMD GPU, and a `torch.cuda.Stream`."""
+    """A `devstreams.Stream` of an AMD GPU, and a `torch.cuda.Stream`."""
 
-    __slots__ = ()
+    __module__ = "devstreams.backends.rocm"
 
     backend_name = "rocm"
 

@@ -6,32 +6,32 @@ from typing import NamedTuple
 
 import torch
 
-from devstreams._copies import planner
-from devstreams._copies.checks import content_of, stream_for
-from devstreams._copies.geometry import Geometry, check_dense, of_views, recall
-from devstreams._copies.layout import Layout
-from devstreams._copies.planner import Content, Plan
-from devstreams._copies.routes import Route, may_overlap, route_for, route_of
-from devstreams._copies.shortcut import shortcut
+from devstreams._copies import checks
+from devstreams._copies.geometry import of_views
+from devstreams._copies.methods.runner import Route
+from devstreams._copies.planner import Content
+from devstreams._copies.routes import queue, recall, route_for
 from devstreams._core.eager import eager
 from devstreams._core.event import Event
 from devstreams._core.stream import Stream, StreamLike
 from devstreams._core.strides import Footprint
-from devstreams._core.submit import queue
 
 
 class CopyPlan(NamedTuple):
-    """How a copy would be done."""
+    """How a copy would be done. `plan_copy` and `plan_copy_blocks` return one.
+
+    `method` is the one that would run. `blocks` is whether the call would wait for the stream, and
+    so could not be captured in a graph. `alternatives` are the other methods, best first.
+    """
 
     method: str
-    #: Whether the call would wait for the stream, and so could not be captured in a graph.
     blocks: bool
-    #: The other methods that can do it, best first.
     alternatives: tuple[str, ...]
 
 
-def described(plan: Plan) -> CopyPlan:
-    return CopyPlan(plan.methods[0], plan.blocks, plan.methods[1:])
+def described(route: Route) -> CopyPlan:
+    best, *others = route.plan.methods
+    return CopyPlan(best, route.blocking, tuple(others))
 
 
 @eager
@@ -42,16 +42,17 @@ def copy(
     stream: StreamLike | None = None,
     method: str | None = None,
 ) -> Event:
-    """Queues `dst.copy_(src)` on `stream`, and returns the event that marks its end.
+    """Queues `dst.copy_(src)` by the fastest method, and returns the event that marks its end.
 
-    It runs after the work on the current stream, and either tensor may be dropped at once.
-    `method` insists on one of the methods that `plan_copy` lists.
+    With `stream`, it runs there after the work on the current stream. Without, it runs on the
+    current stream of the tensors' device. Either tensor may be dropped at once, but wait for the
+    event before you read `dst` or write `src`. With pinned memory the host does not wait, and with
+    pageable memory it does. `method` insists on one of those that `plan_copy` lists.
+
+    A `dst` that overlaps itself or `src` raises `ValueError`, and nothing is written.
     """
-    geometry = recall(of_views, dst, src)
-    if method is None and (done := shortcut(geometry, dst, src, stream)) is not None:
-        return done
-    target, route = _prepare(geometry, dst, src, stream, method)
-    return queue("copy", route, route.run, target, dst, src, stream is not None)
+    target, route = _prepare(dst, src, stream, method)
+    return queue("copy", route, target, dst, src, stream is not None)
 
 
 @eager
@@ -59,27 +60,27 @@ def plan_copy(
     dst: torch.Tensor, src: torch.Tensor, *, stream: StreamLike | None = None
 ) -> CopyPlan:
     """Which method `copy` would take, and whether it would block. It raises what `copy` would."""
-    return described(_prepare(recall(of_views, dst, src), dst, src, stream, None)[1].plan)
+    _, route = _prepare(dst, src, stream, None)
+    return described(route)
 
 
 def _prepare(
-    geometry: Geometry,
-    dst: torch.Tensor,
-    src: torch.Tensor,
-    stream: StreamLike | None,
-    method: str | None,
+    dst: torch.Tensor, src: torch.Tensor, stream: StreamLike | None, method: str | None
 ) -> tuple[Stream, Route]:
-    check_dense(dst, src)
-    target = stream_for(geometry, dst, src, stream)
-    route = route_for(geometry, target._backend, dst, src, content_of(geometry, dst, src))
-    if method is not None:
-        route = route_of(
-            route.engine, planner.forced(route.plan, method, target._backend.name), geometry
+    geometry = recall(of_views, dst, src)
+    target = checks.stream_for(geometry, dst, src, stream)
+    content = checks.content_of(geometry, target._backend, dst, src)
+    route = route_for(geometry, target._backend, dst, src, content, method)
+    if geometry.one_device and checks.spans_meet(geometry, dst, src):
+        same = dst.data_ptr() == src.data_ptr() and all(
+            axis.dst == axis.src for axis in geometry.layout.axes
         )
-    if may_overlap(geometry, route, dst, src):
-        written, read = Footprint.of(dst), Footprint.of(src)
-        if written == read and route.plan.content is Content.BYTES:  # `x.copy_(x)` does nothing.
-            route = route_of(route.engine, route.plan._replace(layout=Layout(0)), geometry)
-        elif (written != read or dst.dtype != src.dtype) and written.meets(read):
+        if same and route.plan.content is Content.BYTES:  # `x.copy_(x)` does nothing.
+            route = route.emptied()
+        elif not (same and dst.dtype == src.dtype) and _meet(dst, src):
             raise ValueError("dst and src overlap: copy from a clone of src")
     return target, route
+
+
+def _meet(dst: torch.Tensor, src: torch.Tensor) -> bool:
+    return Footprint.in_memory(dst).meets(Footprint.in_memory(src))

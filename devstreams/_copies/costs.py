@@ -6,8 +6,8 @@ microsecond. A time leaves out what every method spends on checks and on its eve
 
 from __future__ import annotations
 
-from devstreams._copies.layout import Axis, Layout
-from devstreams.backends.base.copies import D2D, D2H, H2D, Limits
+from devstreams._core.strides import Axis, Layout
+from devstreams.backends.base import D2D, D2H, H2D, Limits
 
 #: The kernel takes this many axes in one launch.
 KERNEL_AXES = 4
@@ -22,7 +22,7 @@ _HOST, _GRAIN = 10e3, 1 << 18
 
 
 def kernel_programs(kind: int, word: int, indexed_width: int = 0) -> int:
-    """The fewest blocks that fill the link. More slow other kernels, most of all by writing."""
+    """The fewest programs that fill the link. More slow other kernels, most of all by writing."""
     if kind == D2D:
         return 1 << 30
     # With narrow blocks, a step waits on several indices and address translations.
@@ -92,7 +92,7 @@ def kernel(layout: Layout, kind: int, word: int) -> float:
         each = min(each, pitch / _KERNEL_LINK)  # Whole sectors are read, gaps and all.
     elif run <= 32 and pitch < 64:
         each = 0.0021 * min(1, pitch / 8)
-    # A warp asks for 32 words at a time, and a block has one step in flight.
+    # A warp asks for 32 words at a time, and a program has one step in flight.
     steps = words / 1600 / kernel_programs(kind, word)
     time = max(nbytes / max(1, run) * each, words / 32 * _PACKET, steps)
     return _in_turn(launches, 8, time / launches)

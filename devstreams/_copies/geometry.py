@@ -1,26 +1,28 @@
-"""What shapes, strides, dtypes and devices say of a copy. It is worked out once for each."""
+"""What shapes, strides, dtypes and devices say of a copy."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 
-from devstreams._copies.layout import Axis, Layout, merged, span
 from devstreams._copies.planner import Content
-from devstreams._core.arguments import describe
-from devstreams._core.strides import repeats
-from devstreams.backends.base.copies import D2D, D2H, H2D, H2H
-
-if TYPE_CHECKING:
-    from devstreams._copies.routes import Route
+from devstreams._core.containers import PLAIN
+from devstreams._core.strides import Axis, Layout, merged, overlaps_itself, span
+from devstreams.backends.base import D2D, D2H, H2D, H2H
 
 _QUANTIZED = (torch.qint8, torch.quint8, torch.qint32, torch.quint4x2, torch.quint2x4)
-_ORDINARY = (torch.Tensor, torch.nn.Parameter)
-_MOST_KNOWN = 4096
-_EMPTY = Layout(0)
+
+
+class Side(NamedTuple):
+    """All that a geometry depends on, of one tensor."""
+
+    kind: type
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
 
 
 @dataclass(slots=True, eq=False)
@@ -42,22 +44,10 @@ class Geometry:
     src_size: int
     #: Whether the tensors only say where the layout starts.
     anchors: bool = False
-    #: Whether it is one run of plain bytes with a device on a side, which needs no planning.
-    flat: bool = False
     #: It has a bit set wherever an offset has that will be added to either address.
     offsets: int = 0
     #: The routes made so far, by the facts that vary from call to call.
-    routes: dict[tuple[object, ...], Route] = field(default_factory=dict)
-    #: Those that `shortcut` can take, by backend, reachability and alignment.
-    shortcuts: dict[tuple[object, ...], Route] = field(default_factory=dict)
-
-    def allows_shortcut(self, content: Content) -> bool:
-        plain = content is Content.BYTES and not self.is_complex
-        return plain and self.kind != H2H and self.layout.width > 0
-
-
-G = TypeVar("G", bound=Geometry)
-_known: dict[tuple[object, ...], Any] = {}
+    routes: dict[tuple[object, ...], Any] = field(default_factory=dict)
 
 
 def direction(dst: torch.device, src: torch.device) -> tuple[int, str, int]:
@@ -80,100 +70,48 @@ def _broadcast(shape: tuple[int, ...], strides: tuple[int, ...], to: tuple[int, 
     return [*[0] * added, *kept]
 
 
-def _unsized(
-    dst_dtype: torch.dtype,
-    dst_device: torch.device,
-    src_dtype: torch.dtype,
-    src_device: torch.device,
-) -> Geometry:
-    """All but the layout and the spans."""
-    kind, device_type, device_index = direction(dst_device, src_device)
-    content = Content.BYTES if dst_dtype is src_dtype else Content.CONVERTED
-    if kind == D2D and dst_device != src_device:
+def of_views(dst: Side, src: Side) -> Geometry:
+    """For `dst.copy_(src)`."""
+    kind, device_type, device_index = direction(dst.device, src.device)
+    content = Content.BYTES if dst.dtype is src.dtype else Content.CONVERTED
+    if kind == D2D and dst.device != src.device:
         content = Content.OPAQUE
-    if dst_dtype in _QUANTIZED or src_dtype in _QUANTIZED:
+    if not {dst.kind, src.kind} <= PLAIN or dst.dtype in _QUANTIZED or src.dtype in _QUANTIZED:
         content = Content.TRACKED
-    return Geometry(
-        _EMPTY, kind, content, device_type, device_index, 0, 0,
-        one_device=dst_device == src_device,
-        is_complex=dst_dtype.is_complex or src_dtype.is_complex,
-        dst_size=dst_dtype.itemsize, src_size=src_dtype.itemsize,
-    )  # fmt: skip
-
-
-def geometry(
-    shape: tuple[int, ...],
-    dst_strides: tuple[int, ...],
-    dst_dtype: torch.dtype,
-    dst_device: torch.device,
-    src_shape: tuple[int, ...],
-    src_strides: tuple[int, ...],
-    src_dtype: torch.dtype,
-    src_device: torch.device,
-) -> Geometry:
-    found = _unsized(dst_dtype, dst_device, src_dtype, src_device)
-    upload = found.kind == H2D
-    broadcast = _broadcast(src_shape, src_strides, shape)
-    if 0 not in shape and repeats(shape, dst_strides):
-        raise ValueError(
-            f"dst overlaps itself, as an expanded tensor does: it has shape {tuple(shape)} and "
-            f"strides {dst_strides}"
-        )
+    broadcast = _broadcast(src.shape, src.strides, dst.shape)
+    check_writable(dst)
     # Where the dtypes differ, the host's is the one that crosses the link.
-    size = found.src_size if upload else found.dst_size
-    axes = zip(shape, dst_strides, broadcast, strict=True)
-    found.layout = merged(size, (Axis(n, d * size, s * size) for n, d, s in axes), by_src=upload)
-    found.dst_span = span(shape, dst_strides) * found.dst_size
-    found.src_span = span(shape, broadcast) * found.src_size
+    size = (src if kind == H2D else dst).dtype.itemsize
+    steps = zip(dst.shape, dst.strides, broadcast, strict=True)
+    return Geometry(
+        merged(size, [Axis(n, d * size, s * size) for n, d, s in steps], by_src=kind == H2D),
+        kind,
+        content,
+        device_type,
+        device_index,
+        dst_span=span(dst.shape, dst.strides) * dst.dtype.itemsize,
+        src_span=span(dst.shape, broadcast) * src.dtype.itemsize,
+        one_device=dst.device == src.device,
+        is_complex=dst.dtype.is_complex or src.dtype.is_complex,
+        dst_size=dst.dtype.itemsize,
+        src_size=src.dtype.itemsize,
+    )
+
+
+def of_layout(dst: Side, src: Side, layout: Layout) -> Geometry:
+    """For the bytes of `layout`, from each tensor's first element."""
+    bytewise = (
+        Side(torch.Tensor, layout.shape, layout.strides(of_src=of_src), torch.uint8, side.device)
+        for side, of_src in ((dst, False), (src, True))
+    )
+    found = of_views(*bytewise)
+    found.anchors, found.dst_size, found.src_size = True, dst.dtype.itemsize, src.dtype.itemsize
     return found
 
 
-def content_for(dst: torch.Tensor, src: torch.Tensor, content: Content) -> Content:
-    """A subclass must see the call, whatever its dtype."""
-    return content if type(dst) in _ORDINARY and type(src) in _ORDINARY else Content.TRACKED
-
-
-def of_views(dst: torch.Tensor, src: torch.Tensor) -> Geometry:
-    """Contiguous tensors skip the arithmetic, since a server's lengths differ on every call."""
-    shape, dtype = dst.shape, dst.dtype
-    if shape == src.shape and dtype is src.dtype and dst.is_contiguous() and src.is_contiguous():
-        found = _unsized(dtype, dst.device, dtype, src.device)
-        found.dst_span = found.src_span = nbytes = shape.numel() * found.dst_size
-        found.layout = Layout(nbytes)
-    else:
-        found = geometry(
-            shape, dst.stride(), dtype, dst.device,
-            src.shape, src.stride(), src.dtype, src.device,
-        )  # fmt: skip
-    found.content = content_for(dst, src, found.content)
-    found.flat = not found.layout.axes and found.allows_shortcut(found.content)
-    return found
-
-
-def check_dense(dst: torch.Tensor, src: torch.Tensor) -> None:
-    for name, tensor in (("dst", dst), ("src", src)):
-        if not isinstance(tensor, torch.Tensor):
-            raise TypeError(f"{name} must be a tensor, not {describe(tensor)}") from None
-        if tensor.layout is not torch.strided or tensor.is_nested:
-            kind = "nested" if tensor.is_nested else tensor.layout
-            raise ValueError(f"{name} must be a dense tensor, not a {kind} one") from None
-
-
-def recall(make: Callable[..., G], dst: torch.Tensor, src: torch.Tensor, *details: int) -> G:
-    """`make(dst, src, *details)`, or its result for two dense tensors of the same description."""
-    try:
-        key = (
-            type(dst), dst.shape, dst.stride(), dst.dtype, dst.device,
-            type(src), src.shape, src.stride(), src.dtype, src.device,
-            make, details,
-        )  # fmt: skip
-    except (AttributeError, RuntimeError):
-        check_dense(dst, src)
-        raise
-    found: G | None = _known.get(key)
-    if found is None:
-        check_dense(dst, src)
-        if len(_known) >= _MOST_KNOWN:
-            _known.clear()
-        found = _known[key] = make(dst, src, *details)
-    return found
+def check_writable(dst: Side) -> None:
+    if overlaps_itself(dst.shape, dst.strides):
+        raise ValueError(
+            f"dst overlaps itself, as an expanded tensor does: it has shape {tuple(dst.shape)} and "
+            f"strides {dst.strides}"
+        )

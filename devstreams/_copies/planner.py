@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import enum
-import functools
 import math
 from typing import NamedTuple
 
 from devstreams._copies import costs
-from devstreams._copies.layout import Axis, Layout, link_layout, packing
-from devstreams.backends.base.copies import D2D, H2D, H2H, Limits
+from devstreams._copies.packing import link_layout, packing
+from devstreams._core.strides import Axis, Layout
+from devstreams.backends.base import D2D, H2D, H2H, Limits
 
 METHODS = ("contiguous", "pitched", "batched", "kernel", "bounced", "staged", "torch", "looped")
 
@@ -17,6 +17,8 @@ METHODS = ("contiguous", "pitched", "batched", "kernel", "bounced", "staged", "t
 MOST_WORDS = 1 << 29
 #: The size of a staging buffer.
 SLOT_BYTES = 16 << 20
+# With no help from the driver, more rows than this move sooner by a method that blocks.
+_MOST_TORCH_ROWS = 4096
 
 
 class Content(enum.IntEnum):
@@ -35,19 +37,17 @@ class Plan(NamedTuple):
     #: Best first. A later one runs if the driver refuses those before it.
     methods: tuple[str, ...]
     #: Those of them that make the host wait for the stream.
-    blocking: frozenset[str]
+    waiting: frozenset[str]
     layout: Layout
     kind: int
     word: int
     content: Content
     #: For a bounce, the greatest host stride whose gaps are uploaded too, in bytes.
     cover: int = 1
-    #: Whether the device gets at both sides by itself, and so may use them after the call.
-    reachable: bool = True
 
     @property
-    def blocks(self) -> bool:
-        return self.methods[0] in self.blocking
+    def blocking(self) -> bool:
+        return self.methods[0] in self.waiting
 
 
 def pitched_axis(layout: Layout, limits: Limits) -> Axis | None:
@@ -63,7 +63,8 @@ def pitched_axis(layout: Layout, limits: Limits) -> Axis | None:
 def raw_costs(layout: Layout, kind: int, word: int, limits: Limits) -> dict[str, float]:
     """The time of each method that needs only addresses."""
     times = {}
-    if kind in limits.linear:
+    # Without the driver's call, `copy_` moves each row.
+    if kind in limits.linear or (kind != H2H and layout.rows <= _MOST_TORCH_ROWS):
         times["contiguous"] = costs.contiguous(layout, kind)
     if kind in limits.pitched and (axis := pitched_axis(layout, limits)):
         times["pitched"] = costs.pitched(layout, kind, axis, limits)
@@ -78,14 +79,6 @@ def ranked(times: dict[str, float]) -> tuple[str, ...]:
     return tuple(sorted(times, key=times.__getitem__))
 
 
-@functools.lru_cache(maxsize=1024)
-def raw_plan(layout: Layout, kind: int, alignment: int, limits: Limits) -> Plan:
-    """For the part of a bounce that crosses the link."""
-    word = layout.word(alignment)
-    methods = ranked(raw_costs(layout, kind, word, limits))
-    return Plan(methods, frozenset(), layout, kind, word, Content.BYTES)
-
-
 def _best_bounce(layout: Layout, kind: int, alignment: int, limits: Limits) -> tuple[float, int]:
     upload = kind == H2D
     strides = layout.strides(of_src=upload)
@@ -93,19 +86,18 @@ def _best_bounce(layout: Layout, kind: int, alignment: int, limits: Limits) -> t
     # A download must leave the gaps alone.
     for cover in {*strides} - {0} if upload else (1,):
         link = link_layout(packing(layout.shape, strides, cover), 1, upload=upload)
-        time = min(raw_costs(link, kind, link.word(alignment), limits).values())
+        time = min(raw_costs(link, kind, link.word(alignment), limits).values(), default=math.inf)
         options.append((costs.bounced(layout, time, cover), cover))
     return min(options)
 
 
-@functools.lru_cache(maxsize=1024)
 def plan(
     layout: Layout, kind: int, alignment: int, content: Content, limits: Limits, *, reachable: bool
 ) -> Plan:
     """`alignment` is that of the two first addresses. Pinned memory is `reachable`."""
     word, cover = layout.word(alignment), 1
-    plain, on_host = content is Content.BYTES, H2H in limits.linear
-    times = raw_costs(layout, kind, word, limits) if plain and (reachable or on_host) else {}
+    as_bytes, on_host = content is Content.BYTES, H2H in limits.linear
+    times = raw_costs(layout, kind, word, limits) if as_bytes and (reachable or on_host) else {}
     waits: tuple[str, ...] = ("torch",)
     if kind == D2D and reachable:
         times["torch"], waits = costs.on_device(layout, word), ()
@@ -116,12 +108,13 @@ def plan(
         if dma <= costs.bounced(layout, costs.crossing(layout), cover):
             # No bounce can win, and the search for the best takes most of the time to plan.
             times["bounced"] = costs.bounced(layout, dma, cover)
-        elif reachable and (plain or limits.operators):
+        elif reachable and (as_bytes or limits.operators):
             times["bounced"], cover = _best_bounce(layout, kind, alignment, limits)
-        direct = limits._replace(pageable=limits.pageable and plain and not reachable)
+        times = {name: time for name, time in times.items() if time < math.inf}
+        direct = limits._replace(pageable=limits.pageable and as_bytes and not reachable)
         waits = ranked(costs.pageable(layout, kind, pitched_axis(layout, limits), direct))
     methods = *ranked(times), *waits
-    return Plan(methods, frozenset(waits), layout, kind, word, content, cover, reachable)
+    return Plan(methods, frozenset(waits), layout, kind, word, content, cover)
 
 
 def forced(plan: Plan, method: object, backend: str) -> Plan:
@@ -142,19 +135,19 @@ def _block_costs(single: Plan, count: int, length: int, limits: Limits) -> dict[
     whole = Layout(layout.width, (Axis(count, 0, 0), *layout.axes))
     if single.content is not Content.BYTES or kind == H2H:
         return {"looped": 0}
-    if single.blocks:
+    if single.blocking:
         each = costs.pageable(layout, kind, pitched_axis(layout, limits), limits)
         times = {"looped": count * (4 + min(each.values()))}
         if layout.nbytes <= SLOT_BYTES:
             times["staged"] = costs.staged_blocks(whole)
     else:
         raw = raw_costs(layout, kind, word, limits)
-        times = {"looped": count * min(raw.values())}
+        times = {"looped": count * min(raw.values(), default=0)}
         if "batched" in raw:
             times["batched"] = costs.batched(whole, kind)
         if "kernel" in raw and length < 1 << 31 and layout.nbytes <= MOST_WORDS * word:
             times["kernel"] = costs.indexed_kernel(whole, kind, word)
-    if limits.operators and length < 1 << 31 and (single.blocks or kind == D2D):
+    if limits.operators and length < 1 << 31 and (single.blocking or kind == D2D):
         times["torch"] = costs.gathered(whole, kind)
     return times
 
@@ -168,6 +161,6 @@ def plan_blocks(single: Plan, count: int, length: int, limits: Limits, threads: 
         methods = ranked(costs.blocks_on_host(single.layout, count, threads))
     else:
         methods = ranked(_block_costs(single, count, length, limits))
-    blocking = frozenset(methods if single.blocks and count else ())
+    waiting = frozenset(methods if single.blocking and count else ())
     layout = single.layout if count else Layout(0)
-    return single._replace(methods=methods, blocking=blocking, layout=layout)
+    return single._replace(methods=methods, waiting=waiting, layout=layout)

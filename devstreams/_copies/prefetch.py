@@ -3,23 +3,20 @@
 from __future__ import annotations
 
 import collections
-import copy as copying
-import dataclasses
-import operator
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from collections.abc import Iterable, Iterator, Sized
 from typing import Any, Generic, NamedTuple, TypeVar, cast
 
 import torch
-import torch.utils._pytree as pytree
 from torch.utils.data import DataLoader, default_collate
 
 from devstreams._copies.copy import copy
+from devstreams._core import containers
 from devstreams._core.arguments import describe, integer
 from devstreams._core.eager import eager
 from devstreams._core.event import Event
 from devstreams._core.lifetime import record_stream
 from devstreams._core.stream import Stream
-from devstreams.backends.base.backend import DeviceLike
+from devstreams.backends.base import DeviceLike
 
 T = TypeVar("T")
 
@@ -30,46 +27,13 @@ class _Upload(NamedTuple):
     done: Event
 
 
-def _rebuilt(item: Any, move: Callable[[Any], object]) -> Any:
-    """The same containers, with `move` applied to whatever has a `to` method."""
-    if type(item) is torch.Tensor:
-        return move(item)
-    if isinstance(item, dict | collections.UserDict):
-        mapping = copying.copy(item)
-        for key, value in item.items():
-            mapping[key] = _rebuilt(value, move)
-        return mapping
-    if callable(getattr(type(item), "to", None)):
-        return move(item)
-    kind: Any = type(item)
-    if isinstance(item, Mapping):
-        moved = {key: _rebuilt(value, move) for key, value in item.items()}
-        try:
-            return kind(moved)
-        except TypeError:  # Its constructor takes something else.
-            return moved
-    if isinstance(item, list | collections.deque | collections.UserList):
-        sequence = copying.copy(item)
-        for position, entry in enumerate(item):
-            sequence[position] = _rebuilt(entry, move)
-        return sequence
-    if isinstance(item, tuple | set | frozenset):
-        entries = [_rebuilt(entry, move) for entry in item]
-        if isinstance(item, tuple) and all(map(operator.is_, entries, item)):
-            return item
-        return getattr(item, "_make", kind)(entries)
-    if dataclasses.is_dataclass(kind):
-        record = copying.copy(item)
-        for field in dataclasses.fields(item):
-            if hasattr(item, field.name):
-                object.__setattr__(record, field.name, _rebuilt(getattr(item, field.name), move))
-        return record
-    if kind in pytree.SUPPORTED_NODES:
-        return pytree.tree_map(lambda leaf: _rebuilt(leaf, move), item)
-    return item
+def _moves_itself(item: object) -> bool:
+    """A tensor, or anything else with a `to` method, unless it is a dictionary."""
+    has_method = callable(getattr(type(item), "to", None))
+    return has_method and not isinstance(item, dict | collections.UserDict)
 
 
-def _is_plain(item: Any) -> bool:
+def _can_upload(item: Any) -> bool:
     return (
         type(item) is torch.Tensor
         and item.layout is torch.strided
@@ -96,7 +60,7 @@ class Prefetcher(Generic[T]):
         return _Epoch(self._batches, self._stream, self._depth)
 
 
-class SizedPrefetcher(Prefetcher[T]):
+class _SizedPrefetcher(Prefetcher[T]):
     def __len__(self) -> int:
         return len(cast("Sized", self._batches))
 
@@ -152,18 +116,18 @@ class _Epoch(Generic[T]):
 
         def move(item: Any) -> object:
             # A host's stream cannot read a device.
-            if not _is_plain(item) or (stream.device.type == "cpu" and not item.is_cpu):
+            if not _can_upload(item) or (stream._backend.is_host and not item.is_cpu):
                 return item.to(stream.device)
             with stream:
                 pairs.append((torch.empty_like(item, device=stream.device), item))
             return pairs[-1][0]
 
-        moved = _rebuilt(batch, move)
+        moved = containers.rebuilt(batch, move, _moves_itself)
         # No queued work writes pageable memory, so the host need not wait for the consumer's.
         queued = []
         for dst, src in pairs:
-            plain = src.is_cpu and not (src.is_conj() or src.is_neg())
-            if plain and not (dst.is_cpu or stream._backend.is_pinned(src)):
+            as_bytes = src.is_cpu and not (src.is_conj() or src.is_neg())
+            if as_bytes and not (dst.is_cpu or stream._backend.is_pinned(src)):
                 with stream:
                     copy(dst, src)
             else:
@@ -183,5 +147,5 @@ def prefetch(batches: Iterable[T], device: DeviceLike = None, depth: int = 2) ->
         raise TypeError(f"batches must be iterable, not {describe(batches)}")
     if integer("depth", depth) < 1:
         raise ValueError(f"depth must be 1 or more, not {depth}")
-    kind = SizedPrefetcher if isinstance(batches, Sized) else Prefetcher
+    kind = _SizedPrefetcher if isinstance(batches, Sized) else Prefetcher
     return kind(batches, Stream(device), depth)

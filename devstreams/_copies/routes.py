@@ -1,85 +1,75 @@
-"""From two tensors to a `Route`: a plan that is ready to run on one engine."""
+"""From two tensors to a `Route`: a plan that is ready to run on one backend.
+
+This holds the copies' one cache. A small copy is all set-up, so what two tensors' descriptions
+decide is kept in a `Geometry`, and each of its routes is kept there too.
+"""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
 
 from devstreams._copies import checks, planner
-from devstreams._copies.geometry import Geometry
-from devstreams._copies.layout import WIDEST_WORD
-from devstreams._copies.methods import runner as methods
-from devstreams._copies.methods.dma import Send
-from devstreams._copies.planner import Content, Plan
-from devstreams._core.lifetime import SWEEP_BYTES
-from devstreams.backends.base.backend import Backend
-from devstreams.backends.base.copies import D2D, D2H, H2D, CopyEngine
+from devstreams._copies.geometry import Geometry, Side, of_views
+from devstreams._copies.methods.runner import Route
+from devstreams._copies.planner import Content
+from devstreams._core import private
+from devstreams._core.containers import has_own_memory
+from devstreams._core.event import Event
+from devstreams._core.observer import Views
+from devstreams._core.stream import Stream, check_host_wait
+from devstreams._core.strides import WIDEST_WORD
+from devstreams._core.submit import submit
+from devstreams.backends.base import D2D, D2H, H2D, Backend
+
+G = TypeVar("G", bound=Geometry)
 
 _BYTES, _OPAQUE, _TRACKED = Content.BYTES, Content.OPAQUE, Content.TRACKED
+_MOST_KNOWN = 4096
+
+_known: dict[tuple[object, ...], Any] = {}
 
 
-class Route:
-    """What does not vary from call to call is worked out here, since a small copy is all set-up."""
-
-    def __init__(
-        self,
-        engine: CopyEngine,
-        plan: Plan,
-        run: Callable[..., None],
-        nbytes: int,
-        send: Send | None = None,
-    ) -> None:
-        self.engine, self.plan, self.run = engine, plan, run
-        self.kind, self.blocks, first = plan.kind, plan.blocks, plan.methods[0]
-        #: Whether the device may use the host's side after the call. A driver does not promise to
-        #: be done with pageable memory, and is not where only part of a storage is pinned. A
-        #: download that has waited for the stream waits for its own end too.
-        self.holds_host = plan.reachable or (
-            self.kind == H2D
-            and first != "staged"
-            and (first != "torch" or methods.is_queued(engine, plan))
-        )
-        #: What `run` tries first, if that needs no tensors and no wait, and is seldom refused.
-        self.send = None if plan.blocks or first == "batched" else send
-        self.tracked = plan.content is _TRACKED
-        #: Whether the stream's worker runs it, and not the calling thread.
-        self.deferred = engine.defer is not None and not self.tracked
-        #: `protect` would go by the size of the storage, and sweep for each small slice of it.
-        self.sweeps = nbytes >= SWEEP_BYTES
-
-
-def route_of(engine: CopyEngine, plan: Plan, geometry: Geometry) -> Route:
-    run = methods.bind(engine, plan, None if geometry.anchors else geometry.dst_size)
-    return Route(engine, plan, run, plan.layout.nbytes, methods.sender(engine, plan))
-
-
-def flat_route(geometry: Geometry, backend: Backend) -> Route | None:
-    """What the planner would choose for a flat copy of memory that the device can reach."""
-    engine = backend.copy_engine()
-    if geometry.kind not in engine.limits.linear:
-        return None
-    plan = Plan(("contiguous",), frozenset(), geometry.layout, geometry.kind, 1, _BYTES)
-    return route_of(engine, plan, geometry)
+def recall(make: Callable[..., G], dst: torch.Tensor, src: torch.Tensor, *details: object) -> G:
+    """`make` of the two tensors' `Side`s and the `details`, worked out once for each."""
+    try:
+        written = type(dst), dst.shape, dst.stride(), dst.dtype, dst.device
+        read = type(src), src.shape, src.stride(), src.dtype, src.device
+    except (AttributeError, RuntimeError):
+        checks.check_dense(dst, src)
+        raise
+    found: G | None = _known.get(key := (make, written, read, details))
+    if found is None:
+        checks.check_dense(dst, src)
+        if len(_known) >= _MOST_KNOWN:
+            _known.clear()
+        found = _known[key] = make(Side(*written), Side(*read), *details)
+    return found
 
 
 def route_for(
-    geometry: Geometry, backend: Backend, dst: torch.Tensor, src: torch.Tensor, content: Content
+    geometry: Geometry,
+    backend: Backend,
+    dst: torch.Tensor,
+    src: torch.Tensor,
+    content: Content,
+    method: str | None = None,
 ) -> Route:
-    """Refuses a side that reaches outside its storage."""
-    offsets = 1
-    if content is not _TRACKED or (checks.has_own_memory(dst) and checks.has_own_memory(src)):
-        dst_start = checks.check_range("dst", dst, geometry.dst_span)
-        src_start = checks.check_range("src", src, geometry.src_span)
-        offsets = dst.data_ptr() | src.data_ptr() | dst_start | src_start | geometry.offsets
-        offsets |= WIDEST_WORD
-    engine = backend.copy_engine()
-    if engine.is_plain is not None and content < _OPAQUE:
-        plain = checks.is_plain(engine, dst) and checks.is_plain(engine, src)
-        content = content if plain else _OPAQUE
-    kind = geometry.kind
+    """Refuses a side that reaches outside its storage, and a `method` that cannot do the copy."""
+    offsets = -1
+    if content is not _TRACKED or (has_own_memory(dst) and has_own_memory(src)):
+        offsets = WIDEST_WORD | geometry.offsets
+        offsets |= checks.check_range("dst", dst, geometry.dst_size, geometry.dst_span)
+        offsets |= checks.check_range("src", src, geometry.src_size, geometry.src_span)
+    if offsets < 0:
+        checks.check_dense(dst, src)  # A sparse tensor can have the description of a dense one.
+        content = _TRACKED
+    kind, alignment = geometry.kind, offsets & -offsets
     if kind == D2D:
-        reachable = geometry.one_device or engine.limits.peers
+        reachable = geometry.one_device or backend.copy_engine.limits.peers
     elif content >= _OPAQUE:
         reachable = False
     else:
@@ -88,22 +78,55 @@ def route_for(
         reachable = (kind == H2D or backend.is_pinned(dst)) and (
             kind == D2H or backend.is_pinned(src)
         )
-    key = engine, content, reachable, offsets & -offsets
-    route = geometry.routes.get(key)
+    route: Route | None = geometry.routes.get(facts := (backend, content, reachable, alignment))
     if route is None:
-        layout = geometry.layout
-        reachable = reachable or (kind != D2D and not layout.width)
-        plan = planner.plan(layout, kind, key[-1], content, engine.limits, reachable=reachable)
-        route = geometry.routes[key] = route_of(engine, plan, geometry)
-        if geometry.allows_shortcut(content):
-            geometry.shortcuts[backend, reachable, key[-1]] = route
-    return route
+        reachable = reachable or (kind != D2D and not geometry.layout.width)
+        limits = backend.copy_engine.limits
+        plan = planner.plan(geometry.layout, kind, alignment, content, limits, reachable=reachable)
+        itemsize = None if geometry.anchors else geometry.dst_size
+        route = geometry.routes[facts] = Route(backend, plan, itemsize, _copy_part)
+    return route if method is None else route.insisting_on(method)
 
 
-def may_overlap(geometry: Geometry, route: Route, dst: torch.Tensor, src: torch.Tensor) -> bool:
-    """Whether the two sides' spans meet, which is quick to tell."""
-    if not geometry.one_device:
-        return False
-    if route.tracked and not (checks.has_own_memory(dst) and checks.has_own_memory(src)):
-        return False
-    return -geometry.src_span < src.data_ptr() - dst.data_ptr() < geometry.dst_span
+def _copy_part(
+    stream: Stream,
+    dst: torch.Tensor,
+    src: torch.Tensor,
+    make: Callable[..., Geometry] = of_views,
+    *details: object,
+) -> None:
+    """One step of a method that goes through a buffer."""
+    geometry, backend = recall(make, dst, src, *details), stream._backend
+    content = _BYTES if geometry.anchors else checks.content_of(geometry, backend, dst, src)
+    route_for(geometry, backend, dst, src, content).run(stream, dst, src)
+
+
+def queue(
+    name: str,
+    route: Route,
+    stream: Stream,
+    dst: torch.Tensor,
+    src: torch.Tensor,
+    ordered: bool,
+    indices: tuple[object, ...] = (),
+    touched: Callable[[], tuple[Views, Views]] | None = None,
+) -> Event:
+    """Submits a copy that has been checked. `ordered` is whether `stream=` was given."""
+    if route.blocking:  # Before the ordering, which would draw the stream into a capture.
+        check_host_wait(stream, None, stream._capturing())
+    if stream._backend.is_host and not route.tracked:
+        # It may run later. These keep today's shapes and storages, and have their own counters.
+        work = functools.partial(_run_later, route, stream._shared, dst.data, src.data, *indices)
+    else:
+        work = functools.partial(route.run, stream, dst, src, *indices)
+    done = submit(
+        stream, name, work, (src,), (dst,),
+        ordered=ordered, with_event=True, inline=route.tracked, touched=touched,
+    )  # fmt: skip
+    assert done is not None
+    return done
+
+
+def _run_later(route: Route, *arguments: Any) -> None:
+    with private.inference_mode(True):  # The only mode in which every tensor can be written.
+        route.run(*arguments)

@@ -1,11 +1,14 @@
-"""Checks on the plain values that public calls take."""
+"""Checks on the simple values that public calls take."""
 
 import numbers
 import operator
 import reprlib
-from typing import SupportsIndex
+from collections.abc import Iterable
+from typing import Any, SupportsIndex
 
 import torch
+
+_NOT_SEQUENCES = (str, bytes, set, frozenset, dict)
 
 
 def describe(value: object) -> str:
@@ -15,7 +18,15 @@ def describe(value: object) -> str:
     return f"{reprlib.repr(value)} ({type(value).__name__})"
 
 
+def flag(name: str, value: object) -> bool:
+    """`value`, if it is a bool. Otherwise a `TypeError` that calls it `name`."""
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} must be True or False, not {describe(value)}")
+    return value
+
+
 def integer(name: str, value: object) -> int:
+    """`value` as an int, if it is an integer and no bool. Otherwise a `TypeError`."""
     if type(value) is int:
         return value
     if isinstance(value, bool) or not isinstance(value, SupportsIndex):
@@ -36,3 +47,9 @@ def seconds(name: str, value: object) -> float:
     if not float(value) >= 0:  # NaN fails this too.
         raise ValueError(f"{name} must be 0 seconds or more, not {value!r}")
     return float(value)
+
+
+def entries(name: str, values: object) -> list[Any]:
+    if isinstance(values, _NOT_SEQUENCES) or not isinstance(values, Iterable):
+        raise TypeError(f"{name} must be a sequence, not {describe(values)}")
+    return list(values)

@@ -1,79 +1,161 @@
-"""Finds the tensors, and the pending collectives, inside any nesting of containers."""
+"""The one rule for containers: what each kind holds, how it is rebuilt, and its tensors."""
 
 from __future__ import annotations
 
 import array
 import collections
+import copy
 import dataclasses
+import operator
 import types
-from collections.abc import Iterable, Mapping, Sequence, Set, ValuesView
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set, ValuesView
+from typing import Any, TypeAlias
 
 import torch
-import torch.utils._pytree as pytree
-from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
-_SCALARS = frozenset((type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device))
-_COLLECTIONS = (tuple, list, Sequence, Set, ValuesView)
+from devstreams._core import private
+
+#: What a container holds, and a function that makes one like it from as many other items.
+Opened: TypeAlias = tuple[list[Any], Callable[[list[Any]], object]]
+
+#: A *plain* tensor is of one of these types, and of no subclass.
+PLAIN = frozenset((torch.Tensor, torch.nn.Parameter))
+SCALARS = frozenset((type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device))
+
 _WITHOUT_OBJECTS = (str, bytes, bytearray, memoryview, range, array.array, collections.UserString)
 _COMPRESSED_ROWS = (torch.sparse_csr, torch.sparse_bsr)
 _COMPRESSED_COLUMNS = (torch.sparse_csc, torch.sparse_bsc)
 
-has_storage = torch._C._has_storage
-Work: Any = torch.distributed.Work if torch.distributed.is_available() else ()
+
+def opened(item: Any) -> Opened | None:
+    """None for anything that is not a container."""
+    kind = type(item)
+    if isinstance(item, dict | collections.UserDict):
+        return list(item.values()), lambda new: _changed(item, operator.setitem, item, new)
+    if isinstance(item, list | collections.deque | collections.UserList):
+        return list(item), lambda new: _changed(item, operator.setitem, range(len(new)), new)
+    if isinstance(item, Mapping):
+        return list(item.values()), lambda new: _remade(kind, dict(zip(item, new, strict=True)))
+    if isinstance(item, Sequence | Set | ValuesView) and not isinstance(item, _WITHOUT_OBJECTS):
+        old, make = list(item), getattr(item, "_make", kind)
+        # A set may be refilled, so even one that stays the same is copied.
+        frozen = not isinstance(item, set)
+        return old, lambda new: item if frozen and _same(old, new) else _remade(make, new)
+    if isinstance(item, types.SimpleNamespace) or dataclasses.is_dataclass(kind):
+        fields = vars(item) if isinstance(item, types.SimpleNamespace) else _fields(item)
+        return list(fields.values()), lambda new: _changed(item, object.__setattr__, fields, new)
+    if (node := private.pytree_nodes.get(kind)) is not None:
+        items, context = node.flatten_fn(item)
+        return list(items), lambda new: node.unflatten_fn(new, context)
+    return None
 
 
-def unnest(value: object) -> tuple[list[torch.Tensor], list[Any]]:
-    """The dense tensors that hold the memory of `value`, and its `torch.distributed.Work`s."""
-    if type(value) is torch.Tensor and has_storage(value):
-        return [value], []
-    tensors: list[torch.Tensor] = []
-    works: list[Any] = []
+def _fields(record: Any) -> dict[str, object]:
+    names = [field.name for field in dataclasses.fields(record)]
+    return {name: getattr(record, name) for name in names if hasattr(record, name)}
+
+
+def _same(old: list[Any], new: list[Any]) -> bool:
+    return all(map(operator.is_, old, new))
+
+
+def _changed(item: Any, put: Callable[..., None], keys: Iterable[Any], values: list[Any]) -> Any:
+    twin = copy.copy(item)
+    for key, value in zip(keys, values, strict=True):
+        put(twin, key, value)
+    return twin
+
+
+def _remade(make: Callable[[Any], object], contents: object) -> object:
+    try:
+        return make(contents)
+    except TypeError:  # Its constructor takes something else.
+        return contents
+
+
+def rebuilt(
+    value: Any, change: Callable[[Any], object], is_leaf: Callable[[Any], bool] = torch.is_tensor
+) -> Any:
+    """The same containers, new, with `change` applied to each item for which `is_leaf` holds."""
+    if is_leaf(value):
+        return change(value)
+    if type(value) in SCALARS or (found := opened(value)) is None:
+        return value
+    items, make = found
+    return make([rebuilt(item, change, is_leaf) for item in items])
+
+
+def leaves(value: object) -> list[Any]:
+    """All that `value` holds at any depth, once each and in order, but scalars and containers.
+
+    A module counts as a container of its parameters and buffers.
+    """
+    found: list[Any] = []
     pending = [value]
     seen: dict[int, object] = {}  # Keeps temporaries alive, so that an id is not met twice.
     while pending:
         item = pending.pop()
-        if type(item) in _SCALARS or id(item) in seen:
+        if type(item) in SCALARS or id(item) in seen:
             continue
         seen[id(item)] = item
-        if isinstance(item, Work):
-            works.append(item)
-        elif not isinstance(item, torch.Tensor):
-            pending.extend(children(item) or ())
-        elif parts := _parts(item):
-            pending.extend(parts)
-        elif has_storage(item):
-            tensors.append(item)
-    return tensors, works
+        if isinstance(item, torch.Tensor):
+            found.append(item)
+        elif isinstance(item, torch.nn.Module):
+            pending += [*item.parameters(), *item.buffers()]
+        elif (container := opened(item)) is not None:
+            pending += reversed(container[0])
+        else:
+            found.append(item)
+    return found
 
 
-def children(item: Any) -> Iterable[object] | None:
-    """What a container holds, or `None` for an object that we cannot look into."""
-    if isinstance(item, _COLLECTIONS):
-        return None if isinstance(item, _WITHOUT_OBJECTS) else item
-    if isinstance(item, torch.nn.Module):
-        return [*item.parameters(), *item.buffers()]
-    if isinstance(item, types.SimpleNamespace):
-        return vars(item).values()
-    if isinstance(item, Mapping):
-        return item.values()
-    if dataclasses.is_dataclass(type(item)):
-        return [getattr(item, field.name, None) for field in dataclasses.fields(item)]
-    if type(item) in pytree.SUPPORTED_NODES:
-        return list(pytree.tree_leaves(item))
-    return None
+def tensors_in(value: object) -> list[torch.Tensor]:
+    """The tensors among the `leaves` of `value`."""
+    if isinstance(value, torch.Tensor):
+        return [value]
+    return [leaf for leaf in leaves(value) if isinstance(leaf, torch.Tensor)]
 
 
-def _parts(tensor: Any) -> list[object]:
-    """The tensors that hold the memory of a wrapper or a sparse tensor."""
-    if type(tensor) is not torch.Tensor and is_traceable_wrapper_subclass(tensor):
-        return [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
-    if (inner := torch.func.debug_unwrap(tensor)) is not tensor:  # Under `vmap` or `grad`.
-        return [inner]
-    if tensor.layout is torch.sparse_coo:
-        return [tensor._indices(), tensor._values()]
-    if tensor.layout in _COMPRESSED_ROWS:
-        return [tensor.crow_indices(), tensor.col_indices(), tensor.values()]
-    if tensor.layout in _COMPRESSED_COLUMNS:
-        return [tensor.ccol_indices(), tensor.row_indices(), tensor.values()]
-    return []
+def memory_in(value: object) -> list[torch.Tensor]:
+    """The dense tensors whose storages hold the data of the tensors in `value`."""
+    return [part for tensor in tensors_in(value) for part in dense_parts(tensor)]
+
+
+def has_own_memory(tensor: torch.Tensor) -> bool:
+    """False if the storage is missing or a stand-in: a sparse or meta tensor's, or a wrapper's."""
+    # Torch warns when one of these is asked for its address.
+    if private.is_functional(tensor) or (type(tensor) not in PLAIN and _is_fake(tensor)):
+        return False
+    try:
+        storage = tensor.untyped_storage()
+        return bool(storage.data_ptr()) or not storage.nbytes()
+    except RuntimeError:
+        return False
+
+
+def _is_fake(tensor: torch.Tensor) -> bool:
+    return hasattr(tensor, "fake_device")
+
+
+def dense_parts(tensor: Any) -> list[torch.Tensor]:
+    """The tensor itself, or the tensors that hold the data of a wrapper or of a sparse tensor."""
+    if type(tensor) in PLAIN and has_own_memory(tensor):
+        return [tensor]
+    parts: object
+    if hasattr(tensor, "__tensor_flatten__"):
+        parts = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
+    elif (inner := torch.func.debug_unwrap(tensor)) is not tensor:  # Under `vmap` or `grad`.
+        parts = inner
+    elif tensor.layout is torch.sparse_coo:
+        parts = private.sparse_parts.indices(tensor), private.sparse_parts.values(tensor)
+    elif tensor.layout in _COMPRESSED_ROWS:
+        parts = tensor.crow_indices(), tensor.col_indices(), tensor.values()
+    elif tensor.layout in _COMPRESSED_COLUMNS:
+        parts = tensor.ccol_indices(), tensor.row_indices(), tensor.values()
+    elif tensor.is_meta or _is_fake(tensor):
+        return []
+    elif has_own_memory(tensor):
+        return [tensor]
+    else:  # A wrapper that does not say which of its attributes it wraps.
+        parts = [part for part in tensors_in(vars(tensor)) if part is not tensor]
+    return memory_in(parts)

@@ -18,6 +18,7 @@ class Bell:
         self._silent = threading.Lock()
 
     def ring(self) -> None:
+        """Ends the current wait, or the next one."""
         if self._silent.locked():
             with contextlib.suppress(RuntimeError):  # Another thread has just rung.
                 self._silent.release()
@@ -27,7 +28,7 @@ class Bell:
         return self._silent.acquire(timeout=-1 if timeout is None else timeout)
 
 
-class _Thread(threading.Thread):
+class _DaemonThread(threading.Thread):
     owner: Daemon
 
 
@@ -43,8 +44,9 @@ class Daemon:
         self._holder: dict[None, threading.Thread] = {}
 
     def start(self) -> None:
+        """Starts a thread, unless one has the job."""
         if not self._holder:
-            thread = _Thread(target=self._run, name=self._name, daemon=True)
+            thread = _DaemonThread(target=self._run, name=self._name, daemon=True)
             thread.owner = self
             thread.start()
 
@@ -58,9 +60,11 @@ class Daemon:
         return self._holder.setdefault(None, me) is me
 
     def resign(self) -> None:
+        """Frees the job, so that the next `start` makes a new thread."""
         self._holder.clear()
 
     def join(self) -> None:
+        """Waits until its threads have ended."""
         for thread in threading.enumerate():
-            if isinstance(thread, _Thread) and thread.owner is self and thread.is_alive():
+            if isinstance(thread, _DaemonThread) and thread.owner is self and thread.is_alive():
                 thread.join()

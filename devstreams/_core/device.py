@@ -5,15 +5,18 @@ from __future__ import annotations
 import torch
 from typing_extensions import Self
 
-from devstreams._core import registry
+from devstreams._core import registry, scopes
 from devstreams._core.arguments import integer
 from devstreams._core.eager import eager
-from devstreams._core.scopes import leave_out_of_order, local
-from devstreams.backends.base.backend import Backend, DeviceLike
+from devstreams._core.scopes import local
+from devstreams.backends.base import Backend, DeviceLike
 
 
 class DeviceGuard:
-    """What `device()` returns. Its state is per thread, so it can be shared and re-entered."""
+    """A context manager that makes a device current. `device()` returns one.
+
+    Its state is per thread, so one guard can be shared and entered again.
+    """
 
     __slots__ = ("_backend", "_exchange", "_index", "_restore")
 
@@ -28,24 +31,16 @@ class DeviceGuard:
 
     @eager
     def __enter__(self) -> Self:
-        local.blocks.append((self, self._restore, (self._exchange(self._index),)))
+        local.scopes.append((self, self._restore, (self._exchange(self._index),), None))
         return self
 
-    @eager
-    def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        try:
-            owner, undo, arguments = block = local.blocks.pop()
-        except IndexError:
-            return leave_out_of_order(self, None, error)
-        if owner is not self:
-            return leave_out_of_order(self, block, error)
-        undo(*arguments)
+    __exit__ = scopes.leave
 
     @eager
     def set_index(self, index: int) -> None:
         """Moves to another device of the same backend. Exit still restores the first one."""
         target = self._backend.index_of(integer("index", index))
-        if not any(block[0] is self for block in local.blocks):
+        if not scopes.is_open(self):
             raise RuntimeError(f"set_index was called outside `with {self!r}`")
         self._exchange(target)
 
@@ -56,7 +51,10 @@ _guards: dict[Backend | None, dict[object, DeviceGuard]] = {}
 
 @eager
 def device(device: DeviceLike) -> DeviceGuard:
-    """A context manager that makes `device` current, and restores the first device on exit."""
+    """`with device(d):` makes `d` this thread's current device, and restores the first on exit.
+
+    `d` is a `torch.device`, a string, an index of the default backend, or None for no change.
+    """
     if type(device) is int:
         try:
             return _guards[registry.default][device]
@@ -68,6 +66,6 @@ def device(device: DeviceLike) -> DeviceGuard:
 
 @eager
 def current_device() -> torch.device:
-    """This thread's current accelerator, else the CPU."""
+    """This thread's current accelerator as a `torch.device`, or the CPU if there is none."""
     backend = registry.default or registry.default_backend()
-    return backend.devices[backend.get_stream(-1)[1]]
+    return backend.devices[backend.get_device()]

@@ -1,7 +1,16 @@
-"""Imports a package's public names on first use."""
+"""How a package presents its public names: imported on first use, and under its own path."""
 
 from importlib import import_module
+from types import FunctionType
 from typing import Any
+
+
+def publish(package: str, names: dict[str, Any]) -> None:
+    """Makes our classes and functions among `names` print, and pickle, as `package`'s."""
+    for name, value in names.items():
+        is_ours = isinstance(value, type | FunctionType) and value.__name__ == name
+        if is_ours and ("._" in value.__module__ or value.__module__.startswith(f"{package}.")):
+            value.__module__ = package
 
 
 def export_on_first_use(namespace: dict[str, Any]) -> None:
@@ -10,7 +19,9 @@ def export_on_first_use(namespace: dict[str, Any]) -> None:
 
     def load() -> None:
         api = import_module(f"{package}._api")
-        namespace.update({name: getattr(api, name) for name in ("__all__", *api.__all__)})
+        names = {name: getattr(api, name) for name in api.__all__}
+        publish(package, names)
+        namespace.update(names, __all__=api.__all__)
         # The interpreter has no fast path for the names of a module that has `__getattr__`.
         namespace.pop("__getattr__", None)
         namespace.pop("__dir__", None)

@@ -1,87 +1,103 @@
-"""Objects that are kept alive until an event is done. Every pinned copy adds one."""
+"""Objects that are kept alive for queued work, in the order of their stream.
+
+Nothing here takes a lock, and each step can be repeated. So `__del__` may call it, Ctrl-C may end
+it anywhere, and several threads may release at once.
+"""
 
 from __future__ import annotations
 
 import collections
 import contextlib
-import threading
+import itertools
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import Any
 
-if TYPE_CHECKING:
-    from devstreams._core.event import Event
-    from devstreams.backends.base.backend import Key
+from devstreams.backends.base import EventPrimitives, StreamPrimitives
 
-# A busy program starves the monitor of the GIL, so after this many holds it sweeps for itself.
-_BACKLOG = 64
+#: Numbers that are taken just before a record. So the work that was queued on a stream before one
+#: number was taken comes before every record there that has a higher number.
+serials = itertools.count(1)
 
 
-class Holds:
-    """An event carries what it holds, and waits in its stream's lane for a sweep.
+class Hold:
+    """Keeps `objects` alive for the work before an event's record."""
 
-    Adding takes no lock, so `__del__` may do it.
-    """
+    __slots__ = ("event", "objects", "serial")
 
-    def __init__(self) -> None:
-        self._lanes: dict[Key, collections.deque[Event]] = {}
-        self._sweeping = threading.Lock()
-        #: Whether the program has swept for itself since the monitor did.
-        self.tended = False
+    def __init__(self, event: EventPrimitives, serial: int, objects: Any) -> None:
+        #: None once it has been released. If it is recorded again, a stand-in takes its place.
+        self.event: EventPrimitives | None = event
+        self.serial = serial
+        self.objects = objects
 
-    def __bool__(self) -> bool:
-        return any(list(self._lanes.values()))
 
-    def add(self, event: Event, held: object, sweep: bool) -> None:
-        """`event` must be new, so that each lane is in the order of its stream."""
-        key = event._stream._key  # type: ignore[union-attr]
-        lane = self._lanes.get(key)
-        if lane is None:  # A `defaultdict` would replace one that a collection has just added.
-            lane = self._lanes.setdefault(key, collections.deque())
-        event._held = held, event._held
-        # Before the event joins, so that the monitor finds the lane in use and stays awake.
-        try:
-            if (sweep or len(lane) >= _BACKLOG) and not self._sweeping.locked():
-                self.sweep(background=False)
-        finally:
-            lane.append(event)
+class Holds(collections.deque[Hold]):
+    """The holds of one queue, oldest first."""
 
-    def sweep(self, *, background: bool) -> None:
-        """Releases all that can be. In the `background` it changes the thread's device."""
-        self.tended = not background
-        for key, lane in self._lanes.copy().items():  # A collection can add a lane inside `list`.
-            if lane:
-                self._release(key, lane, background=background)
+    __hash__ = object.__hash__  # type: ignore[assignment]
+    __eq__ = object.__eq__
 
-    def _release(self, key: Key, lane: collections.deque[Event], *, background: bool) -> None:
-        """On the program's own thread Ctrl-C can end it anywhere, so no step loses an event."""
-        # It is freed on return, outside the lock: freeing memory gives up the GIL.
-        finished: list[object] = []
-        with self._sweeping:
-            # An event that was recorded again has handed over what it held, and may have moved.
-            _trim(lane, lambda event: False, finished)
-            if not lane or (stream := lane[0]._recorded_on())._key != key:
+    def __init__(self, stream: StreamPrimitives) -> None:
+        super().__init__()
+        self.stream = stream
+
+    def add(self, hold: Hold) -> None:
+        self.append(hold)
+        busy.add(self)
+
+    def release(self, may_go: Callable[[Hold], bool]) -> None:
+        """Lets go of the oldest holds, for as long as `may_go` says so."""
+        while self:
+            try:
+                hold = self[0]
+            except IndexError:  # Another thread has just taken the last.
                 return
-            with contextlib.suppress(RuntimeError):
-                if background:  # A new thread is on device 0, and would create a context there.
-                    stream._backend.exchange_device(stream.device_index)
-                # Freeing pinned memory records events on its streams, which a capture swallows.
-                if stream._lender is None and stream._capturing():
-                    return
-            with stream._backend.polling():
-                _trim(lane, is_over, finished)
+            if hold.event is not None and not may_go(hold):
+                return
+            hold.event = hold.objects = None
+            with contextlib.suppress(ValueError):
+                self.remove(hold)
+
+    def release_finished(self, may_go: Callable[[Hold], bool] | None = None) -> None:
+        """Lets go of what the device is done with. By default the driver is asked which that is."""
+        stream = self.stream
+        with contextlib.suppress(RuntimeError):
+            # Freeing pinned memory records events on its streams, which a capture swallows.
+            if stream._lender is None and stream._capturing():
+                return
+        with stream._backend.polling():
+            self.release(may_go or _is_finished)
 
 
-def _trim(
-    lane: collections.deque[Event], over: Callable[[Event], bool], finished: list[object]
-) -> None:
-    """Apart from `_release`: on Python 3.13, Ctrl-C in a loop can skip a `with` block's exit."""
-    while lane and ((event := lane[0])._held is None or over(event)):
-        finished.append(event._held)
-        event._held = None
-        lane.popleft()
+#: Every `Holds` that is not empty, and some that have just been emptied.
+busy: set[Holds] = set()
 
 
-def is_over(event: Event) -> bool:
+def sweep(*, background: bool) -> None:
+    """Releases all that can be. In the `background` it changes the thread's device."""
+    for holds in busy.copy():
+        if holds:
+            if background:
+                move_to_device_of(holds.stream)
+            holds.release_finished()
+        if not holds:
+            busy.discard(holds)
+            if holds:  # It was added to meanwhile.
+                busy.add(holds)
+
+
+def move_to_device_of(stream: StreamPrimitives) -> None:
+    """For a thread of ours. It starts on device 0, and would create a context there."""
+    with contextlib.suppress(RuntimeError):
+        stream._backend.exchange_device(stream.device_index)
+
+
+def _is_finished(hold: Hold) -> bool:
+    event = hold.event
+    return event is None or (is_over(event) and hold.event is event)
+
+
+def is_over(event: EventPrimitives) -> bool:
     """A device that has failed finishes nothing more. Whoever waits for the event is told."""
     try:
         return event._done()

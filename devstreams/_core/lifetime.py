@@ -6,65 +6,86 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
+from devstreams._core import containers, private
 from devstreams._core.arguments import describe
-from devstreams._core.containers import children, unnest
 from devstreams._core.eager import eager
 from devstreams._core.event import Event
+from devstreams._core.holds import Hold
 from devstreams._core.monitor import monitor
 from devstreams._core.observer import observers
 from devstreams._core.stream import Stream, StreamLike, as_stream
 
 # Beside a transfer this large a sweep is free, and it keeps the pinned pool from growing.
-SWEEP_BYTES = 1 << 20
+_SWEEP_BYTES = 1 << 20
 
 
 def protect(stream: Stream, tensors: Sequence[torch.Tensor], done: Event | None = None) -> None:
-    """Keeps the memory of `tensors` from being reused until the work now on `stream` is done.
+    """Keeps the memory of dense `tensors` from being reused until the work now on `stream` is done.
 
-    `done` is an event after that work, if the caller has one. No observer is told.
+    `done` is an event after that work, if the caller has one.
     """
     held = []
     for tensor in tensors:
         storage = tensor.untyped_storage()
-        # A reference would keep the allocator from reusing a block in stream order, and would not
-        # survive `resize_(0)`. But the allocator knows nothing of host memory, nor of a storage
-        # that was imported.
-        if tensor.is_cpu or not stream._backend.owns(storage):
+        if not _guard(tensor, storage, stream):
             held.append(storage)
-        elif not tensor.is_meta:
-            stream._backend.record_stream(tensor, stream)
     if held:
-        hold(stream, held, done, sweep=held[0].nbytes() >= SWEEP_BYTES)
+        hold(stream, held, done, sweep=held[0].nbytes() >= _SWEEP_BYTES)
+    for observer in observers:
+        observer.protected(stream, tensors)
 
 
-def hold(stream: Stream, held: object, done: Event | None = None, *, sweep: bool = False) -> None:
-    """Keeps any object alive until the work now on `stream` is done.
+def _guard(tensor: torch.Tensor, storage: torch.UntypedStorage, stream: Stream) -> bool:
+    """Has the allocator keep the memory from reuse until `stream` has caught up, if it can.
+
+    It knows nothing of host memory, nor of a storage that was imported.
+    """
+    backend = stream._backend
+    if backend.is_host or tensor.get_device() != stream.device_index or not backend.owns(storage):
+        return False
+    if tensor.is_conj() or tensor.is_neg():
+        # Torch would record a resolved copy, write that back, and use it after freeing it.
+        tensor = torch.empty(0, dtype=torch.uint8, device=stream.device).set_(storage)
+    if private.in_transform():  # `functionalize` refuses the operator, even for other tensors.
+        with private.no_transforms():
+            backend.record_stream(tensor, stream)
+    else:
+        backend.record_stream(tensor, stream)
+    return True
+
+
+def hold(
+    stream: Stream, objects: object, done: Event | None = None, *, sweep: bool = False
+) -> None:
+    """Keeps any objects alive until the work now on `stream` is done.
 
     In a graph capture it does nothing: the owner of the graph keeps what the graph uses.
     """
-    if stream._backend.device_type == "cpu" and stream._idle():
+    if stream._backend.is_host and stream._idle():
         return
-    done = done or stream._backend.event_class._after(stream)
+    done = done or stream._mark()
     if not done._captured:
-        monitor.hold(done, held, sweep)
+        kept = Hold(done, done._serial, objects)
+        done._duties.append(kept)
+        monitor.hold(stream._until_done, kept, sweep)
 
 
 @eager
 def record_stream(tensors: object, stream: StreamLike) -> None:
-    """`Tensor.record_stream` for any nesting of tensors, on every backend.
+    """`Tensor.record_stream` for a tensor or any containers of tensors, on every backend.
 
-    Host memory is kept until the work queued on `stream` so far is done.
+    After it, the tensors may be dropped while `stream` still uses them. Call it once that work is
+    queued: host memory and imported storages are kept only for the work queued so far. It is for
+    your own `with stream:` code, since calls that take `stream=` do this themselves.
     """
     target = stream if isinstance(stream, Stream) else as_stream(stream)
     if not isinstance(tensors, torch.Tensor) and isinstance(tensors, Iterator):
         tensors = list(tensors)
-    found, _ = unnest(tensors)
-    if not (found or isinstance(tensors, torch.Tensor | None)) and children(tensors) is None:
+    known = isinstance(tensors, torch.Tensor | torch.nn.Module | None)
+    if not known and containers.opened(tensors) is None:
         raise TypeError(f"tensors must be a tensor or a container, not {describe(tensors)}")
+    found = containers.memory_in(tensors)
     for tensor in found:
-        place = tensor.device
-        if place != target.device and place.type not in ("cpu", "meta", target.device.type):
-            raise ValueError(f"a tensor is on {place}, but the stream is {target!r}")
+        if tensor.device.type not in ("cpu", target.device.type):
+            raise ValueError(f"a tensor is on {tensor.device}, but the stream is {target!r}")
     protect(target, found)
-    for observer in observers:
-        observer.protected(target, found)

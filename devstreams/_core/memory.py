@@ -13,7 +13,7 @@ from devstreams._core.device import DeviceGuard
 from devstreams._core.eager import eager
 from devstreams._core.selection import current_stream
 from devstreams._core.stream import StreamLike, as_stream
-from devstreams.backends.base.backend import Backend, DeviceLike
+from devstreams.backends.base import Backend, DeviceLike
 
 # The allocators cannot tell our pointers from a live tensor's, and would free either.
 _live: dict[int, Backend] = {}
@@ -21,17 +21,21 @@ _live: dict[int, Backend] = {}
 
 @eager
 def raw_alloc(nbytes: int, stream: StreamLike | None = None) -> int:
-    """The address of `nbytes` from torch's caching allocator, for use on `stream`. 0 gives 0."""
+    """The address of `nbytes` from torch's caching allocator. A size of 0 gives 0.
+
+    The memory belongs to `stream`, by default the current one, and is on its device. It stays
+    yours until `raw_delete`.
+    """
     if type(nbytes) is not int or not 0 <= nbytes < 1 << 63:
         nbytes = byte_count("nbytes", nbytes)
     target = current_stream() if stream is None else as_stream(stream)
     if not nbytes:
         return 0
     backend = target._backend
-    if stream is None or target._get(-1)[1] == target._key[1]:
+    if stream is None or backend.get_device() == target.device_index:
         pointer = backend.allocate(nbytes, target._native)
     else:
-        with DeviceGuard(backend, target._key[1]):
+        with DeviceGuard(backend, target.device_index):
             pointer = backend.allocate(nbytes, target._native)
     _live[pointer] = backend
     return pointer
@@ -39,7 +43,10 @@ def raw_alloc(nbytes: int, stream: StreamLike | None = None) -> int:
 
 @eager
 def raw_delete(ptr: int) -> None:
-    """Frees what `raw_alloc` returned. Work already queued on its stream may still use it."""
+    """Frees what `raw_alloc` returned. 0 does nothing, and any other pointer raises `ValueError`.
+
+    Work already queued on the memory's own stream may still use it. Work on others may not.
+    """
     if type(ptr) is not int:
         ptr = integer("ptr", ptr)
     backend = _live.pop(ptr, None)
@@ -53,7 +60,11 @@ def raw_delete(ptr: int) -> None:
 def empty_pinned(
     *size: int | Sequence[int], dtype: torch.dtype | None = None, device: DeviceLike = None
 ) -> torch.Tensor:
-    """An uninitialised host tensor that `device` can transfer without blocking the host."""
+    """An uninitialised host tensor that `device` can transfer without blocking the host.
+
+    `size` and `dtype` are as in `torch.empty`. It also works with no accelerator, where the race
+    checker takes the result for the host's memory, and all other memory for the device's.
+    """
     lengths: Any = size[0] if len(size) == 1 and isinstance(size[0], tuple | list) else size
     shape = tuple(byte_count(f"size[{axis}]", length) for axis, length in enumerate(lengths))
     if dtype is not None and not isinstance(dtype, torch.dtype):

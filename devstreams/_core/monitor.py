@@ -1,4 +1,4 @@
-"""Watches events in the background, to release memory and to start callbacks.
+"""Polls events in the background, to release memory and to start callbacks.
 
 A driver's own callbacks are not used: one that needs the GIL can deadlock with the driver's lock.
 """
@@ -7,21 +7,18 @@ from __future__ import annotations
 
 import atexit
 import collections
-import contextlib
 import heapq
 import itertools
 import os
 import queue
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import Any, TypeAlias
 
+from devstreams._core import holds
 from devstreams._core.daemon import Bell, Daemon
-from devstreams._core.holds import Holds, is_over
-
-if TYPE_CHECKING:
-    from devstreams._core.event import Event
-    from devstreams._core.stream import Stream
+from devstreams._core.holds import Hold, Holds
+from devstreams.backends.base import StreamPrimitives
 
 # Someone who waits is answered within 2% of the time waited, within these bounds.
 _SHORTEST_PAUSE, _LONGEST_PAUSE, _PAUSE_FRACTION = 5e-5, 1e-3, 0.02
@@ -29,53 +26,58 @@ _SHORTEST_PAUSE, _LONGEST_PAUSE, _PAUSE_FRACTION = 5e-5, 1e-3, 0.02
 _MEMORY_PAUSE = 0.01
 # A program that keeps adding holds releases the earlier ones itself.
 _TENDED_PAUSE = 0.05
+# A busy program starves the monitor of the GIL, so after this many holds it sweeps for itself.
+_BACKLOG = 64
 
 
-class Watch:
-    """Calls `action` once `event` is done."""
+class Notice:
+    """Calls `action` once `event` is done. Both are None from then on."""
 
     __slots__ = ("action", "event")
 
-    def __init__(self, event: Event, action: Callable[[], object]) -> None:
+    def __init__(self, event: Any, action: Callable[[], object]) -> None:
         self.event = event
-        self.action = action
+        self.action: Any = action
 
 
-Lane = list[tuple[int, int, Watch]]
+#: One stream's notices, as a heap in the order of their events: only the first is polled.
+_Notices: TypeAlias = list[tuple[int, int, Notice]]
 
 
 class Monitor:
-    """Its two threads start on first use. Adding a watch takes no lock, so `__del__` may do it."""
+    """Its two threads start on first use. Adding a duty takes no lock, so `__del__` may do it."""
 
     def __init__(self) -> None:
-        self._holds = Holds()
-        self._new: collections.deque[Watch] = collections.deque()
-        # For each stream, a heap of watches in the order of their events: only the first is polled.
-        self._lanes: dict[Stream, Lane] = {}
+        self._new: collections.deque[Notice] = collections.deque()
+        self._notices: dict[StreamPrimitives, _Notices] = {}
         self._numbers = itertools.count()
         self._awaited_since = 0.0
         self._asleep = True
         self._stopped = False
+        # Whether the program has swept for itself since the monitor did.
+        self._tended = False
         self._alarm = Bell()
         self._callbacks: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
         self._last_calls: list[Callable[[], object]] = []
-        self._watcher = Daemon("devstreams-monitor", self._run)
+        self._poller = Daemon("devstreams-monitor", self._run)
         self._caller = Daemon("devstreams-callbacks", self._run_callbacks)
 
-    def hold(self, event: Event, held: object, sweep: bool = False) -> None:
-        """Keeps `held` alive until a new `event` is done. `sweep` first frees what it can."""
-        self._holds.add(event, held, sweep)
+    def hold(self, kept: Holds, hold: Hold, sweep: bool) -> None:
+        """Adds `hold`, and sees to its release. `sweep` first frees what can be freed."""
+        try:
+            # Before it joins, so that the monitor finds holds whenever it looks, and stays awake.
+            if sweep or len(kept) >= _BACKLOG:
+                self._tended = True
+                holds.sweep(background=False)
+        finally:
+            kept.add(hold)
         if self._asleep:
             self._wake()
 
-    def notify(self, event: Event, action: Callable[[], object]) -> None:
-        """Calls `action`, which must not block or raise, once `event` is done or has failed."""
+    def notify(self, notice: Notice) -> None:
+        """Calls its action, which must not block or raise, once its event is done or has failed."""
         self._awaited_since = time.perf_counter()
-        watch = Watch(event, action)
-        if event._watches is None:
-            event._watches = set()
-        event._watches.add(watch)
-        self._new.append(watch)
+        self._new.append(notice)
         self._wake()
 
     def call(self, callback: Callable[[], object]) -> None:
@@ -86,41 +88,26 @@ class Monitor:
         self._callbacks.put(callback)
         self._caller.start()
 
-    def hand_over(self, event: Event) -> None:
-        """Moves the duties of an event that is about to be recorded again to a stand-in."""
-        stream = event._recorded_on()
-        if stream._capturing():  # A stand-in could never be polled.
-            with stream._backend.polling():
-                event._block(float("inf"))
-            stream = stream._backend.default(stream.device_index)
-        watches, event._watches = event._watches or set(), None
-        stand_in = type(event)._after(stream)
-        stand_in._watches = watches
-        for watch in watches.copy():
-            watch.event = stand_in
-        if (held := event._held) is not None:
-            self.hold(stand_in, held)
-            event._held = None
-
     def _wake(self) -> None:
         if not self._stopped:
-            self._watcher.start()
+            self._poller.start()
         self._alarm.ring()
 
     def _run(self) -> None:
         while not self._stopped:
             self._asleep = False
             # Waking this thread costs more than a small copy, so it stays up while holds come.
-            quiet = not self._holds
-            pause: float | None = _TENDED_PAUSE if self._holds.tended else _MEMORY_PAUSE
+            quiet = not holds.busy
+            pause: float | None = _TENDED_PAUSE if self._tended else _MEMORY_PAUSE
+            self._tended = False
             self._sweep()
-            if self._lanes:
+            if self._notices:
                 pause = (time.perf_counter() - self._awaited_since) * _PAUSE_FRACTION
                 pause = max(_SHORTEST_PAUSE, min(pause, _LONGEST_PAUSE))
             elif quiet:
-                # Set before the last look, so that a watch added meanwhile rings the alarm.
+                # Set before the last look, so that a hold added meanwhile rings the alarm.
                 self._asleep = True
-                pause = _MEMORY_PAUSE if self._holds else None
+                pause = _MEMORY_PAUSE if holds.busy else None
             self._alarm.wait(pause)
 
     def _run_callbacks(self) -> None:
@@ -129,41 +116,38 @@ class Monitor:
             del callback
 
     def _sweep(self) -> None:
-        self._holds.sweep(background=True)
+        holds.sweep(background=True)
         while self._new:
-            self._file(self._new.popleft())
-        for stream, lane in list(self._lanes.items()):
-            # A new thread is on device 0, and would create a context there.
-            with contextlib.suppress(RuntimeError):
-                stream._backend.exchange_device(stream.device_index)
+            notice = self._new.popleft()
+            entry = notice.event._serial, next(self._numbers), notice
+            heapq.heappush(self._notices.setdefault(notice.event._stream, []), entry)
+        for stream, notices in list(self._notices.items()):
+            holds.move_to_device_of(stream)
             with stream._backend.polling():
-                while lane and self._advance(lane):
-                    heapq.heappop(lane)
-            if not lane:
-                del self._lanes[stream]
+                while notices and self._advance(notices):
+                    heapq.heappop(notices)
+            if not notices:
+                del self._notices[stream]
 
-    def _file(self, watch: Watch) -> None:
-        lane = self._lanes.setdefault(watch.event._recorded_on(), [])
-        heapq.heappush(lane, (watch.event._serial, next(self._numbers), watch))
-
-    def _advance(self, lane: Lane) -> bool:
-        """Finishes the first watch of a lane, if its event is done."""
-        while (serial := lane[0][2].event._serial) != lane[0][0]:  # It has a later stand-in now.
-            heapq.heapreplace(lane, (serial, *lane[0][1:]))
-        watch = lane[0][2]
-        event = watch.event
-        if not is_over(event) or watch.event is not event:
+    def _advance(self, notices: _Notices) -> bool:
+        """Finishes the first notice of a stream, if its event is done."""
+        while True:
+            serial, number, notice = notices[0]
+            event = notice.event
+            if event._serial == serial:
+                break
+            heapq.heapreplace(notices, (event._serial, number, notice))  # It has a stand-in now.
+        if not holds.is_over(event) or notice.event is not event:
             return False
-        if event._watches is not None:
-            event._watches.discard(watch)
-        watch.action()
+        action, notice.event, notice.action = notice.action, None, None
+        action()
         return True
 
     def _stop(self) -> None:
         """A thread that is inside torch when the interpreter ends aborts the process."""
         self._stopped = True
         self._alarm.ring()
-        self._watcher.join()
+        self._poller.join()
         self._sweep()
         self._callbacks.put(None)
         self._caller.join()
@@ -172,7 +156,9 @@ class Monitor:
 
     def _restart_in_child(self) -> None:
         # The parent's events are kept: destroying one needs the driver, which a child lacks.
-        inherited = vars(self).copy()
+        inherited = vars(self).copy(), [list(kept) for kept in holds.busy]
+        for kept in holds.busy:
+            kept.clear()
         Monitor.__init__(self)
         self._inherited = inherited
 

@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
 
-if TYPE_CHECKING:
-    import torch
+import torch
 
-    from devstreams._core.stream import Stream
+S = TypeVar("S", bound=torch.Stream)
 
 
-class Selection(NamedTuple):
+class Indexed(NamedTuple):
     """The entries of `tensor` at `positions` along `dim`, for work that touches only those."""
 
     tensor: torch.Tensor
@@ -20,54 +19,54 @@ class Selection(NamedTuple):
     positions: object
 
 
-class Observer:
-    """Each method is called on the caller's thread, and says what the call promises.
+Views: TypeAlias = Sequence[torch.Tensor | Indexed]
 
-    What a backend does beyond the promise, such as the CPU's drain, is not reported.
+
+class Observer(Generic[S]):
+    """Each method is called on the caller's thread, by the code that does what it describes.
+
+    What a backend does beyond a call's promise, such as the CPU's drain, is not reported.
     """
 
-    def entered(self, stream: Stream, label: str) -> None:
-        """A `with` block or a forked function began on `stream`."""
+    def entered(self, stream: S, label: str) -> None:
+        """A scope or a forked function began on `stream`."""
 
-    def left(self, stream: Stream) -> None:
-        """The latest block that this thread entered on `stream` ends."""
+    def left(self, stream: S) -> None:
+        """The latest scope that this thread entered on `stream` ends."""
 
     def began(
         self,
-        stream: Stream,
+        stream: S,
         name: str,
-        reads: Sequence[torch.Tensor | Selection],
-        writes: Sequence[torch.Tensor | Selection],
+        reads: Views,
+        writes: Views,
     ) -> None:
-        """A copy or a launch is about to be queued. It keeps its tensors alive.
+        """A copy or a launch is about to be queued.
 
-        The operators, blocks and host waits of this thread until `ended` are its implementation.
+        The operators, scopes and host waits of this thread until `ended` are its implementation.
         """
 
-    def ended(self, stream: Stream) -> None:
+    def ended(self, stream: S) -> None:
         """The copy or launch has been queued, or has raised."""
 
-    def recorded(self, stream: Stream, point: object) -> None:
-        """`point`, an event or a branch, now stands for the work queued on `stream` so far."""
+    def recorded(self, stream: S, event: torch.Event) -> None:
+        """`event` now stands for the work queued on `stream` so far."""
 
-    def stalling(self, stream: Stream) -> None:
+    def stalling(self, stream: S) -> None:
         """A wait is about to be queued on `stream`. `waited` or `followed` comes next."""
 
-    def waited(self, stream: Stream, point: object) -> None:
-        """Later work on `stream` comes after `point`."""
+    def waited(self, stream: S, event: torch.Event) -> None:
+        """Later work on `stream` comes after `event`."""
 
-    def followed(self, stream: Stream, other: Stream) -> None:
+    def followed(self, stream: S, other: S) -> None:
         """Later work on `stream` comes after the work queued on `other` so far."""
 
-    def reached(self, point: object) -> None:
-        """This thread has learnt that `point`, an event or a stream, is done."""
+    def reached(self, awaited: S | torch.Event) -> None:
+        """This thread has learnt that an event or a stream is done."""
 
-    def synchronized(self, device: torch.device) -> None:
-        """This thread has waited for every stream of `device`."""
-
-    def protected(self, stream: Stream, tensors: Sequence[torch.Tensor]) -> None:
+    def protected(self, stream: S, tensors: Sequence[torch.Tensor]) -> None:
         """The memory of `tensors` will not be reused while `stream` may still use it."""
 
 
-# Changed in place, so that `from devstreams._observer import observers` stays valid.
-observers: list[Observer] = []
+# Changed in place, so that `from devstreams._core.observer import observers` stays valid.
+observers: list[Observer[Any]] = []

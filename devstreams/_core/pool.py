@@ -1,91 +1,74 @@
-"""Hands out distinct queues, and takes them back when their `Stream` is dropped."""
+"""Hands out distinct queues, and takes them back when nothing holds their lease.
+
+Torch's allocators keep memory and events per stream, so a queue is never destroyed. There is no
+lock, because a garbage collection can end a lease at any point.
+"""
 
 from __future__ import annotations
 
 import gc
-import sys
 import time
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any, TypeAlias
 
+from devstreams._core import scopes
 from devstreams._core.errors import DevStreamsError
-from devstreams._core.scopes import forget_unsure, keys_in_use, local, note_drop
+from devstreams.backends.base import Backend, StreamPrimitives
 
-if TYPE_CHECKING:
-    from devstreams._core.stream import Stream
-    from devstreams.backends.base.backend import Backend
-
-#: The dropped queues of one device, priority and set of options, by stream id.
-Shelf = dict[int, "Stream"]
+#: The free queues of one device, priority and set of options, by stream id.
+Shelf: TypeAlias = dict[int, StreamPrimitives]
 
 _RECLAIM_SECONDS = 0.5
 
-
-class StreamPool:
-    """Torch's allocator keeps blocks and events per stream, so a queue is never destroyed.
-
-    There is no lock, because a stream can be dropped by a garbage collection at any point.
-    """
-
-    def __init__(self, backend: Backend) -> None:
-        self._backend = backend
-        self._shelves: dict[tuple[Any, ...], Shelf] = {}
-        self.created: list[Stream] = []
-
-    def take(self, index: int, priority: int, options: dict[str, Any]) -> tuple[Stream, Shelf]:
-        """A queue that nobody owns, and the shelf to give it back to."""
-        shelf = self._shelves.setdefault((index, priority, *sorted(options.items())), {})
-        stream = self._reuse(shelf, index) if shelf else None
-        if stream is None:
-            try:
-                key = self._backend.create_stream(index, priority, **options)
-            except DevStreamsError:
-                if (stream := self._reclaim(shelf, index)) is None:
-                    raise
-            else:
-                stream = self._backend.stream_for(key)
-                self.created.append(stream)
-        return stream, shelf
-
-    def give_back(
-        self, stream: Stream, shelf: Shelf, exiting: Callable[[], bool] = sys.is_finalizing
-    ) -> None:
-        if exiting():  # This module's names may be gone.
-            return
-        key = stream._key
-        # Torch's own `set_stream` keeps no reference, and no other thread can see its effect.
-        note_drop(key, current=self._backend.get_stream(key[1]) == key)
-        shelf[key[0]] = stream
-
-    def _reclaim(self, shelf: Shelf, index: int) -> Stream | None:
-        """At the backend's limit, streams in dead cycles or still busy are worth a short wait."""
-        deadline = time.perf_counter() + _RECLAIM_SECONDS
-        while True:
-            late = time.perf_counter() > deadline
-            gc.collect()  # Repeated, because it does nothing while another thread is collecting.
-            if (stream := self._reuse(shelf, index)) is not None or late:
-                return stream
-            # Rather than fail, give up the streams that only an unseen block could go back to.
-            forget_unsure(current := self._backend.get_stream(index))
-            if current[0] == 0 and not local.blocks:
-                local.selected.pop(current[1:], None)
-            time.sleep(_RECLAIM_SECONDS / 100)
-
-    def _reuse(self, shelf: Shelf, index: int) -> Stream | None:
-        current = self._backend.get_stream(index)
-        if current[0] == 0 and not local.blocks:
-            forget_unsure(current)
-        in_use = keys_in_use() | {current}
-        with self._backend.polling():
-            return _take_idle(shelf, in_use)
+_shelves: dict[tuple[Any, ...], Shelf] = {}
 
 
-def _take_idle(shelf: Shelf, in_use: set[tuple[Any, ...]]) -> Stream | None:
-    # The latest first: the allocator's cached blocks are on the streams used last.
+class Lease:
+    """The sole right to a queue. Its `Stream()` holds it, and so does a thread that selects it."""
+
+    __slots__ = ("__weakref__", "_shelf", "stream")
+
+    def __init__(self, stream: StreamPrimitives, shelf: Shelf) -> None:
+        self.stream, self._shelf = stream, shelf
+
+    def __del__(self) -> None:
+        self._shelf[self.stream.stream_id] = self.stream
+
+
+def lease(backend: Backend, index: int, priority: int, options: dict[str, Any]) -> Lease:
+    """A lease on a queue that nobody else has."""
+    shelf = _shelves.setdefault((backend, index, priority, *sorted(options.items())), {})
+    stream = _reuse(backend, index, shelf) if shelf else None
+    if stream is None:
+        try:
+            stream = backend.stream_for(backend.create_stream(index, priority, **options))
+        except DevStreamsError:
+            if (stream := _reclaim(backend, index, shelf)) is None:
+                raise
+    stream._reset()
+    return Lease(stream, shelf)
+
+
+def _reclaim(backend: Backend, index: int, shelf: Shelf) -> StreamPrimitives | None:
+    """At the backend's limit, streams in dead cycles or still busy are worth a short wait."""
+    deadline = time.perf_counter() + _RECLAIM_SECONDS
+    while True:
+        late = time.perf_counter() > deadline
+        gc.collect()  # Repeated, because it does nothing while another thread is collecting.
+        if (stream := _reuse(backend, index, shelf)) is not None or late:
+            return stream
+        scopes.release_unselected(backend.current(index))
+        time.sleep(_RECLAIM_SECONDS / 100)
+
+
+def _reuse(backend: Backend, index: int, shelf: Shelf) -> StreamPrimitives | None:
+    current = backend.current(index)  # Torch's own `set_stream` holds no lease.
+    with backend.polling():
+        return _take_idle(shelf, current)
+
+
+def _take_idle(shelf: Shelf, current: StreamPrimitives) -> StreamPrimitives | None:
     for stream in reversed(list(shelf.values())):
-        if stream._key in in_use or stream._capturing() or not stream._idle():
-            continue
-        if shelf.pop(stream.stream_id, None) is not None:
-            stream._reset()
+        free = stream is not current and not stream._capturing() and stream._idle()
+        if free and shelf.pop(stream.stream_id, None) is not None:
             return stream
     return None

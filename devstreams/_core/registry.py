@@ -10,7 +10,7 @@ import torch
 
 from devstreams._core.arguments import describe
 from devstreams._core.errors import BackendUnavailableError
-from devstreams.backends.base.backend import Backend, DeviceLike, names_an_index
+from devstreams.backends.base import Backend, DeviceLike
 
 ENTRY_POINT_GROUP = "devstreams.backends"
 OVERRIDE_VARIABLE = "DEVSTREAMS_BACKEND"
@@ -30,6 +30,11 @@ _places: dict[tuple[Backend | None, object], tuple[Backend, int]] = {}
 
 #: What the device `None` means, once that is known. Hot paths read it directly.
 default: Backend | None = None
+
+
+def names_an_index(device: DeviceLike) -> bool:
+    """False for `None` and `"cuda"`, which mean whichever device is current."""
+    return ":" in str(device) if isinstance(device, str | torch.device) else device is not None
 
 
 def _sources() -> dict[str, EntryPoint]:
@@ -78,7 +83,11 @@ def available_backends() -> list[str]:
 
 
 def register_backend(backend: Backend) -> None:
-    """Adds a backend that has no entry point, ahead of the others, before any stream is made."""
+    """Adds a backend that has no entry point, and makes it the default.
+
+    Call it before any stream is made. `backend` is an instance of a `Backend` subclass, whose name
+    no usable backend has. See `devstreams.backends.base`.
+    """
     global default
     if not isinstance(backend, Backend):
         raise TypeError(f"backend must be a devstreams.Backend, not {describe(backend)}")
@@ -134,7 +143,7 @@ def with_code(device_code: int) -> Backend:
 def resolve(device: DeviceLike) -> tuple[Backend, int]:
     """The backend and the index of a device, in any form that a user may write."""
     if device is None and default is not None:
-        return default, default.get_stream(-1)[1]
+        return default, default.get_device()
     # True and 1.0 hash as 1 does, so only exact types may look in the cache.
     cached = type(device) is torch.device or type(device) is int or type(device) is str
     if cached and (place := _places.get((default, device))):
@@ -150,7 +159,11 @@ def resolve(device: DeviceLike) -> tuple[Backend, int]:
 
 
 def get_backend(name_or_device: DeviceLike = None) -> Backend:
-    """The backend with this name or device. An unusable one raises `BackendUnavailableError`."""
+    """The `Backend` with this name, such as `"rocm"`, or of this device. None gives the default.
+
+    One that cannot be used raises `BackendUnavailableError` with the reason, and an unknown name
+    raises `ValueError` with those that are known.
+    """
     return resolve(name_or_device)[0]
 
 
@@ -160,7 +173,7 @@ def _forget_accelerators() -> None:
     _lock = threading.RLock()
     _places.clear()
     for name, backend in list(_loaded.items()):
-        if isinstance(backend, Backend) and backend.device_type != "cpu":
+        if isinstance(backend, Backend) and not backend.is_host:
             _loaded[name] = "it was initialised before this process was forked: use 'spawn'"
             if backend is default:
                 default = None

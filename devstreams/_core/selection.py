@@ -5,19 +5,21 @@ from __future__ import annotations
 import contextlib
 from typing import overload
 
-from devstreams._core import registry
+from devstreams._core import registry, scopes
 from devstreams._core.eager import eager
-from devstreams._core.scopes import note_selection
 from devstreams._core.stream import Stream, StreamLike, as_stream
-from devstreams.backends.base.backend import DeviceLike
+from devstreams.backends.base import Backend, DeviceLike
 
 _NO_STREAM = contextlib.nullcontext()
 
 
 @eager
 def current_stream(device: DeviceLike = None) -> Stream:
-    """This thread's current stream on `device`."""
-    backend = registry.default
+    """This thread's current stream on `device`, by default the current one.
+
+    The result names a queue, and does not own it.
+    """
+    backend: Backend[Stream] | None = registry.default
     if device is None and backend is not None:
         try:
             return backend.streams[backend.get_stream(-1)]
@@ -29,17 +31,20 @@ def current_stream(device: DeviceLike = None) -> Stream:
 
 @eager
 def default_stream(device: DeviceLike = None) -> Stream:
-    """The stream that every thread starts with on `device`."""
+    """The stream that every thread starts with on `device`, by default the current one."""
+    backend: Backend[Stream]
     backend, index = registry.resolve(device)
     return backend.default(index)
 
 
 @eager
 def set_stream(stream: StreamLike) -> None:
-    """Makes `stream` and its device current on this thread. An enclosing `with s:` undoes it."""
+    """Makes `stream` and its device current on this thread. An enclosing `with s:` undoes it.
+
+    It adds no ordering. The queue is not given to a new `Stream()` while it stays selected.
+    """
     stream = as_stream(stream)
-    note_selection(stream)
-    stream._select(*stream._key)
+    scopes.select_until_scope_ends(stream, stream._find_lease())
 
 
 @overload
@@ -48,19 +53,28 @@ def stream(stream: None) -> contextlib.nullcontext[None]: ...
 def stream(stream: StreamLike) -> Stream: ...
 @eager
 def stream(stream: StreamLike | None) -> Stream | contextlib.nullcontext[None]:
-    """`with stream(s):` is `with s:` for anything that `as_stream` takes. `None` does nothing."""
+    """`with stream(s):` is `with s:` for anything that `as_stream` takes. `None` does nothing.
+
+    It selects the stream and its device on this thread, and adds no ordering.
+    """
     if isinstance(stream, Stream):
         return stream
     return _NO_STREAM if stream is None else as_stream(stream)
 
 
-def order_after_current(stream: Stream) -> None:
-    """The rule for `stream=`: later work on it follows what this thread's current stream holds.
+def current_streams(stream: Stream) -> tuple[Stream, ...]:
+    """The current stream of this stream's device, then that of the current device if another."""
+    backend = stream._backend
+    current = backend.current(-1)
+    if current.device_index == stream.device_index:
+        return (current,)
+    return backend.current(stream.device_index), current
 
-    Where the stream's device is not the current one, each of the two has a current stream.
-    """
-    backend, key = stream._backend, stream._key
-    current = stream._get(-1)
-    for before in (current,) if current[1] == key[1] else (current, stream._get(key[1])):
-        if before != key:
-            stream.wait_stream(backend.stream_for(before))
+
+def order_after_current(stream: Stream) -> tuple[Stream, ...]:
+    """The rule for `stream=`: later work on it follows the `current_streams`, which it returns."""
+    callers = current_streams(stream)
+    for caller in callers:
+        if caller is not stream._shared:
+            stream.wait_stream(caller)
+    return callers

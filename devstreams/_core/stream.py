@@ -3,69 +3,82 @@
 from __future__ import annotations
 
 import functools
+import math
+import weakref
 from collections.abc import Callable
-from typing import (
-    TYPE_CHECKING,
-    Any,
-    ClassVar,
-    NamedTuple,
-    Protocol,
-    TypeAlias,
-    TypeVar,
-    cast,
-    overload,
-)
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol, TypeAlias, TypeVar, cast, overload
 
 import torch
 from typing_extensions import Self
 
-from devstreams._core import registry
-from devstreams._core.arguments import byte_count, describe, integer
+from devstreams._core import pool, registry, scopes
+from devstreams._core.arguments import byte_count, describe, integer, seconds
 from devstreams._core.eager import eager, refuse_tracing
+from devstreams._core.errors import DevStreamsError
+from devstreams._core.holds import Holds
 from devstreams._core.observer import observers
-from devstreams._core.scopes import Block, in_turn, leave_out_of_order, local
-from devstreams._core.waiting import check_host_wait
-from devstreams.backends.base.backend import Backend, DeviceLike, Key
-from devstreams.backends.base.stream import Queue
+from devstreams._core.scopes import Scope, local
+from devstreams.backends.base import Backend, DeviceLike, Key, PackedStream, StreamPrimitives
 
 if TYPE_CHECKING:
     from devstreams._core.event import Event
 
+NEVER_RECORDED = "the event has never been recorded, so waiting for it would order nothing"
+
 
 class SupportsCudaStream(Protocol):
+    """Another library's stream, such as CuPy's, that gives its handle by CUDA's protocol."""
+
     def __cuda_stream__(self) -> tuple[int, int]: ...
 
 
 E = TypeVar("E", bound=torch.Event)
+#: One of our streams, one of torch's, another library's, or a native handle.
 StreamLike: TypeAlias = torch.Stream | SupportsCudaStream | int
 
 
-class PackedStream(NamedTuple):
-    stream_id: int
-    device_index: int
-    device_type: int
-
-
 class _PriorityRange:
-    """`priority_range()`, which on a class answers for its backend's current device."""
+    """`priority_range()` gives the least and the greatest priority. Lower is more urgent.
+
+    On a class it takes a device, and by default answers for its backend's current one.
+    """
 
     def __get__(self, stream: Stream | None, cls: type[Stream]) -> Callable[..., tuple[int, int]]:
         if stream is not None:
             return functools.partial(stream._backend.device_priorities, stream.device_index)
-        return lambda device=None: cls._resolve(device)[0].priority_range(device)
+
+        def priority_range(device: DeviceLike = None) -> tuple[int, int]:
+            return cls._resolve(device)[0].priority_range(device)
+
+        priority_range.__doc__ = self.__doc__
+        return priority_range
 
 
-class Stream(Queue):
-    """A queue of work on `device`. No other live `Stream()` has the same queue.
+class Stream(StreamPrimitives):
+    """`Stream(device=None, priority=0)` is a queue of work that no other live `Stream()` has.
 
-    The result is an instance of the backend's subclass. A lower `priority` is more urgent, and is
-    clamped to `priority_range()`. The three keywords name an existing queue, as in `unpack`.
+    It is a `torch.Stream`, and an instance of its backend's subclass, which on an accelerator is
+    also the vendor's class. `with stream:` selects it and its device on this thread, and adds no
+    ordering. Dropping it gives the queue back, and does not stop the work there.
+
+    A lower `priority` is more urgent, and is clamped to `priority_range()`. The three keywords
+    name an existing queue instead, as in `unpack`.
     """
 
     __slots__ = ()
 
     #: The backend that a subclass belongs to.
     backend_name: ClassVar[str | None] = None
+
+    _backend: Backend[Stream]
+    #: All that `__enter__` needs, which is quicker to read as one attribute.
+    _selection: tuple[Callable[[int], Key], Callable[..., None], Key, int]
+    _hash: int
+    #: What is kept alive until its work is done.
+    _until_done: Holds
+    #: Only the result of `Stream()` has a lease. Every object for the queue can find it.
+    _lease: pool.Lease | None
+    _find_lease: Callable[[], pool.Lease | None]
 
     @eager
     def __new__(
@@ -79,7 +92,7 @@ class Stream(Queue):
     ) -> Self:
         fields: Any = stream_id, device_index, device_type
         if fields == (None, None, None):
-            return cls._lease(device, priority)
+            return cls._create(device, priority)
         if None in fields or device is not None:
             raise TypeError("give a device, or all of stream_id, device_index and device_type")
         return cls.unpack(*fields)
@@ -94,61 +107,63 @@ class Stream(Queue):
         return backend, backend.index_of(device)
 
     @classmethod
-    def _lease(cls, device: DeviceLike, priority: int, **options: Any) -> Self:
+    def _create(cls, device: DeviceLike, priority: int, **options: Any) -> Self:
+        """A new stream. `options` go to `Backend.create_stream`."""
         backend, index = cls._resolve(device)
         kind: Any = cls if issubclass(cls, backend.stream_class) else backend.stream_class
         if not issubclass(kind, cls):
             raise TypeError(f"{cls.__name__} must derive from {kind.__name__}, its backend's class")
         priority = backend.creation_priority(index, integer("priority", priority))
-        shared, shelf = backend.pool.take(index, priority, options)
+        lease = pool.lease(backend, index, priority, options)
+        shared = cast("Stream", lease.stream)
+        shared._find_lease = weakref.ref(lease)
         self: Self = kind._view(backend, shared._key, shared)
-        self._shelf = shelf
+        self._lease = lease
         return self
 
     @classmethod
-    def _view(cls, backend: Backend, key: Key, shared: Self | None = None) -> Self:
-        """A new object for an existing queue."""
-        self = cls._allocate(key)
-        self._shelf = self._lender = None
-        self._backend, self._key = backend, key
-        self._get, self._select = backend.get_stream, backend.select_stream
-        self._shared = shared or self
-        self._native = shared._native if shared else self._read_handle()
-        self._marks = shared._marks if shared else []
+    def _view(cls, backend: Any, key: Key, shared: Self | None = None) -> Self:
+        self = super()._view(backend, key, shared)
+        self._selection = backend.get_stream, backend.select_stream, (*key,), self.device_index
+        self._lease = None
         self._hash = hash((self._native, self.device))  # As the vendors' classes hash.
-        self._prepare()
+        self._until_done = shared._until_done if shared else Holds(self)
+        self._find_lease = shared._find_lease if shared else type(None)
         return self
-
-    def __del__(self) -> None:
-        shelf = getattr(self, "_shelf", None)
-        if shelf is not None:
-            self._backend.pool.give_back(self._shared, shelf)
 
     # Identity
 
     @property
     def backend(self) -> Backend:
+        """The `Backend` of its device."""
         return self._backend
 
     @property
     def native_handle(self) -> int:
-        """The driver's handle, for other libraries."""
+        """The driver's handle, for other libraries. Keep the stream while they use it."""
         return self._native
 
     @property
     def priority(self) -> int:
+        """The priority that it was given, after clamping. Lower is more urgent."""
         return self._priority()
 
     priority_range = _PriorityRange()
 
     def pack(self) -> PackedStream:
-        return PackedStream(*self._key)
+        """Its identity as three integers, from which `unpack` gives an equal stream."""
+        return self._key
 
     @classmethod
     def unpack(cls, stream_id: int, device_index: int, device_type: int) -> Self:
-        """The stream that `pack` described: a default, pool or already seen stream."""
+        """The stream that `pack` described: a default, pool or already seen stream.
+
+        The result does not own its queue. Any other three integers raise `ValueError`.
+        """
         code = integer("device_type", device_type)
-        key = integer("stream_id", stream_id), integer("device_index", device_index), code
+        key = PackedStream(
+            integer("stream_id", stream_id), integer("device_index", device_index), code
+        )
         backend = registry.with_code(code)
         if not issubclass(backend.stream_class, cls):
             raise ValueError(f"device_type {code} is the {backend.name} backend's, not {cls}'s")
@@ -156,7 +171,10 @@ class Stream(Queue):
 
     @classmethod
     def from_handle(cls, handle: int, device: DeviceLike = None) -> Self:
-        """Borrows another library's stream, which must outlive the tensors used on it."""
+        """Borrows another library's stream by its native handle, which is taken on trust.
+
+        `device` says where it lives. Its owner must not destroy it before the tensors used on it.
+        """
         backend, index = cls._resolve(device)
         handle = integer("handle", handle)
         if not 0 <= handle < 1 << 63:
@@ -178,13 +196,17 @@ class Stream(Queue):
         if not isinstance(other, Stream):
             if not isinstance(other, torch.Stream):
                 return NotImplemented
-            if other.device_type != self._key[2]:
+            if other.device_type != self.device_type:
                 return False
             try:
                 other = as_stream(other)
             except ValueError:
                 return False
-        return self._native == other._native and self._key[1:] == other._key[1:]
+        return (
+            self._native == other._native
+            and self.device_index == other.device_index
+            and self.device_type == other.device_type
+        )
 
     def __ne__(self, other: object) -> bool:
         equal = self.__eq__(other)
@@ -203,86 +225,78 @@ class Stream(Queue):
     def __deepcopy__(self, memo: object) -> Self:
         return self
 
-    # Selection
+    # Scopes
 
     @eager
-    def __enter__(self) -> Self:
-        key, select = self._key, self._select
-        previous = self._get(-1)
-        block: Block = self, select, previous
-        if previous[1] != key[1]:
-            block = self, in_turn, ((select, self._get(key[1])), (select, previous))
+    def __enter__(self, label: str = "with") -> Self:
+        get, select, key, device_index = self._selection
+        _, index, _ = previous = get(-1)
+        scope: Scope = self, select, previous, self._lease or self._find_lease()
+        if index != device_index:
+            both = (select, get(device_index)), (select, previous)
+            scope = self, scopes.in_turn, both, self._find_lease()
         try:
-            local.blocks.append(block)
+            local.scopes.append(scope)
             select(*key)
         except BaseException:
-            local.blocks.pop()
-            block[1](*block[2])
+            _, undo, arguments, _ = local.scopes.pop()
+            undo(*arguments)
             raise
         if observers:
             for observer in observers:
-                observer.entered(self, "with")
+                observer.entered(self, label)
         return self
 
-    @eager
-    def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        try:
-            owner, undo, arguments = block = local.blocks.pop()
-        except IndexError:
-            return leave_out_of_order(self, None, error)
-        if owner is not self:
-            return leave_out_of_order(self, block, error)
-        if observers:
-            for observer in observers:
-                observer.left(self)
-        undo(*arguments)
+    __exit__ = scopes.leave
 
     # Waits
 
     @eager
     def is_capturing(self) -> bool:
-        """Whether work queued now goes into a graph."""
+        """Whether work queued now goes into a graph, and does not run until that is replayed."""
         return self._capturing()
 
     @eager
     def query(self) -> bool:
-        """Whether all queued work is done."""
-        idle = self._idle()
-        if observers and idle:
-            for observer in observers:
-                observer.reached(self)
-        return idle
+        """Whether all queued work is done. It does not wait."""
+        if not self._idle():
+            return False
+        self._reached()
+        return True
 
     @eager
     def synchronize(self, timeout: float | None = None) -> None:
-        """Waits for the work queued so far, or raises `TimeoutError` after `timeout` seconds."""
-        limit = check_host_wait(self, timeout, self._capturing())
-        self._drain(limit)
-        for observer in observers:
-            observer.reached(self)
+        """Waits for the work queued so far, or raises `TimeoutError` after `timeout` seconds.
+
+        Other threads run meanwhile, and Ctrl-C ends the wait. A timeout does not stop the work.
+        In a graph capture it raises `DevStreamsError`.
+        """
+        self._drain(check_host_wait(self, timeout, self._capturing()))
+        self._reached()
 
     @eager
     def wait_stream(self, stream: StreamLike) -> None:
-        """Makes later work wait for everything queued on `stream` so far."""
-        other = self._sibling(stream)
-        for observer in observers:
-            observer.stalling(self)
-        self._wait_mark(other._mark(), other)
-        for observer in observers:
-            observer.followed(self, other)
+        """Makes later work here wait for everything queued on `stream` so far. The host goes on."""
+        other: Any = stream if type(stream) is type(self) else self._sibling(stream)
+        if observers:
+            for observer in observers:
+                observer.stalling(self)
+        self._follow(other)
+        if observers:
+            for observer in observers:
+                observer.followed(self, other)
 
     @eager
     def wait_event(self, event: torch.Event) -> None:
-        """Makes later work wait for `event`, which must have been recorded."""
+        """Makes later work here wait for `event`, ours or torch's. It must have been recorded."""
         if isinstance(event, self._backend.event_class):
             event.wait(self)
             return
         self._check_event(event)
-        for observer in observers:
-            observer.stalling(self)
-        self._backend.event_class._wait_for_foreign(event, self)
-        for observer in observers:
-            observer.waited(self, event)
+        # Until it is recorded, a vendor's event has no device and a generic one has no index.
+        if event.device is None or event.device.index is None:
+            raise DevStreamsError(NEVER_RECORDED)
+        self._wait_observed(self._wait_foreign, event)
 
     @overload  # type: ignore[override]
     def record_event(self, event: None = None) -> Event: ...
@@ -290,12 +304,12 @@ class Stream(Queue):
     def record_event(self, event: E) -> E: ...
     @eager
     def record_event(self, event: torch.Event | None = None) -> torch.Event:
-        """Records `event`, or a new `Event`, after the work queued so far."""
+        """Records `event`, or a new `Event`, after the work queued so far, and returns it."""
         if event is None:
-            event = self._backend.event_class._after(self)
+            event = self._mark()
         elif isinstance(event, self._backend.event_class):
             event.record(self)
-            return event
+            return cast("torch.Event", event)
         else:
             self._check_event(event)
             self._record_foreign(event)
@@ -303,13 +317,45 @@ class Stream(Queue):
             observer.recorded(self, event)
         return event
 
+    def _mark(self, spare: Event | None = None) -> Event:
+        """An event after the work queued so far, of which no observer is told.
+
+        It is new, unless the caller has one to `spare` that nothing depends on.
+        """
+        backend, index = self._backend, self.device_index
+        if spare is None or spare._index != index:
+            spare = cast("type[Event]", backend.event_class)._blank(backend, index)
+        spare._record_on(self)
+        return spare
+
+    def _wait_observed(self, wait: Callable[[torch.Event], None], event: torch.Event) -> None:
+        for observer in observers:
+            observer.stalling(self)
+        wait(event)
+        for observer in observers:
+            observer.waited(self, event)
+
+    def _drain(self, timeout: float = math.inf) -> None:
+        """The host waits for the work queued so far. No observer is told."""
+        with self._backend.polling():
+            if self._idle_within(timeout):
+                return
+        # An event, because a stream that another thread keeps filling is never idle.
+        event = self._mark()
+        event._block(timeout)
+        event._raise_failure()
+
+    def _reached(self) -> None:
+        self._raise_failure()
+        for observer in observers:
+            observer.reached(self)
+
     def _sibling(self, stream: StreamLike) -> Stream:
         """`stream` as one of ours, which must be on this backend."""
-        if not isinstance(stream, Stream):
-            stream = as_stream(stream, self.device if isinstance(stream, int) else None)
-        if stream._key[2] != self._key[2]:
-            raise ValueError(f"{self!r} cannot wait for {stream!r}, which is of another backend")
-        return stream
+        other = as_stream(stream, self.device if isinstance(stream, int) else None)
+        if other.device_type != self.device_type:
+            raise ValueError(f"{self!r} cannot wait for {other!r}, which is of another backend")
+        return other
 
     def _check_event(self, event: object) -> None:
         if not isinstance(event, torch.Event):
@@ -319,32 +365,47 @@ class Stream(Queue):
             raise ValueError(f"the event is for {event.device}, but the stream is {self!r}")
 
 
-def _existing(backend: Backend, key: Key, is_valid: Callable[[Key], bool]) -> Stream:
+def check_host_wait(stream: Stream, timeout: float | None, captured: bool) -> float:
+    """Refuses a wait that would break a graph capture, and returns the timeout as a number."""
+    limit = math.inf if timeout is None else seconds("timeout", timeout)
+    current = stream._backend.current(stream.device_index)
+    if captured or current._capturing():
+        raise DevStreamsError(
+            f"the host cannot wait for {stream!r} in a graph capture, where nothing runs until the "
+            "graph is replayed"
+        )
+    return limit
+
+
+def _existing(
+    backend: Backend[Stream], key: PackedStream, is_valid: Callable[[PackedStream], bool]
+) -> Stream:
     if key not in backend.streams:
-        if key[1] not in backend.devices:
+        if key.device_index not in backend.devices:
             raise ValueError(
-                f"device_index is {key[1]}, but the {backend.name} backend has "
+                f"device_index is {key.device_index}, but the {backend.name} backend has "
                 f"{', '.join(map(str, backend.devices))}"
             )
-        if key[0] and not is_valid(key):
+        if key != backend.default_key(key.device_index) and not is_valid(key):
             raise ValueError(
-                f"stream_id {key[0]} is not a default, pool or already seen stream of "
-                f"{backend.devices[key[1]]} on the {backend.name} backend"
+                f"stream_id {key.stream_id} is not a default, pool or already seen stream of "
+                f"{backend.devices[key.device_index]} on the {backend.name} backend"
             )
     return backend.stream_for(key)
 
 
 @eager
 def as_stream(obj: StreamLike, device: DeviceLike = None) -> Stream:
-    """Our stream for one of ours, one of torch's, a `__cuda_stream__` object or a handle.
+    """Our stream for one of ours, one of torch's, a `__cuda_stream__` object or a native handle.
 
-    `device` says where a handle lives. For a stream that knows its device, it is checked.
+    The result names the same queue, and owns it only if `obj` was ours and did. `device` says
+    where a handle lives. For a stream that knows its device, it is checked.
     """
     if isinstance(obj, Stream):
         stream = obj
     elif isinstance(obj, torch.Stream):
         backend = registry.named(obj.device.type)
-        key = obj.stream_id, obj.device_index, obj.device_type
+        key = PackedStream(obj.stream_id, obj.device_index, obj.device_type)
         stream = _existing(backend, key, backend.is_torch_stream)
     elif isinstance(obj, torch.cpu.Stream):
         stream = registry.named("cpu").default(-1)
@@ -359,7 +420,7 @@ def as_stream(obj: StreamLike, device: DeviceLike = None) -> Stream:
         )
     if device is not None:
         backend, index = registry.resolve(device)
-        if stream._key[1:] != (index, backend.device_code):
+        if (stream.device_index, stream.device_type) != (index, backend.device_code):
             raise ValueError(f"the stream is on {stream.device}, but the device is {device}")
     return stream
 
@@ -369,12 +430,13 @@ def _from_protocol(obj: SupportsCudaStream, device: DeviceLike) -> Stream:
     if not (isinstance(answer, tuple) and len(answer) == 2 and answer[0] == 0):
         raise ValueError(f"__cuda_stream__() must return (0, handle), not {describe(answer)}")
     # The protocol's name is torch's for this kind of device, on NVIDIA's GPUs and AMD's.
-    backend, handle = registry.named("cuda"), byte_count("the stream's handle", answer[1])
+    backend: Backend[Stream] = registry.named("cuda")
+    handle = byte_count("the stream's handle", answer[1])
     stream = backend.stream_class.from_handle(
         handle, backend.locate(handle) if device is None else device
     )
-    if stream._lender is not None:
+    if isinstance(stream._lender, int):
         # Torch's allocators use the handle whenever a tensor that was on the stream is freed,
         # which may be long after its owner is dropped. So the owner is kept.
-        stream._lender = obj if isinstance(stream._lender, int) else stream._lender
+        stream._lender = obj
     return stream

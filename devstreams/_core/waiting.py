@@ -3,16 +3,8 @@
 from __future__ import annotations
 
 import ctypes
-import math
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING
-
-from devstreams._core.arguments import seconds
-from devstreams._core.errors import DevStreamsError
-
-if TYPE_CHECKING:
-    from devstreams._core.stream import Stream
 
 # The shortest sleep takes about 100 microseconds, which is under 1% of a wait this long.
 _SPIN_SECONDS = 0.015
@@ -23,18 +15,7 @@ _LONGEST_SLEEP = 0.01
 _let_others_run = ctypes.CDLL(None).sched_yield
 
 
-def check_host_wait(stream: Stream, timeout: float | None, captured: bool) -> float:
-    """Refuses a wait that would break a graph capture, and returns the timeout as a number."""
-    limit = math.inf if timeout is None else seconds("timeout", timeout)
-    if captured or stream._backend.current(stream._key[1])._capturing():
-        raise DevStreamsError(
-            f"the host cannot wait for {stream!r} in a graph capture, where nothing runs until the "
-            "graph is replayed"
-        )
-    return limit
-
-
-def timed_out(stream: Stream, timeout: float) -> TimeoutError:
+def timed_out(stream: object, timeout: float) -> TimeoutError:
     return TimeoutError(f"the work on {stream!r} was not done after {timeout:g} s")
 
 

@@ -10,27 +10,28 @@ from typing import Any, SupportsIndex, TypeVar, cast, overload
 from typing_extensions import Self
 
 from devstreams._core import registry
-from devstreams._core.arguments import describe, seconds
+from devstreams._core.arguments import describe, entries, seconds
 from devstreams._core.eager import eager
 from devstreams._core.errors import DevStreamsError
 from devstreams._core.stream import Stream, StreamLike, as_stream
 from devstreams._core.waiting import timed_out
 from devstreams._fork.branch import fork
-from devstreams.backends.base.backend import DeviceLike
+from devstreams.backends.base import DeviceLike
 
 T = TypeVar("T")
 
-_NOT_SEQUENCES = (str, bytes, set, frozenset, dict)
-
 
 class StreamList(tuple[Stream | None, ...]):
-    """An immutable sequence of streams. `None` stands for whichever stream is current."""
+    """An immutable sequence of streams. `None` stands for whichever stream is current.
+
+    `as_stream_list` makes one. It goes straight into torch's `streams=` arguments, and into ours.
+    """
 
     __slots__ = ()
 
     def __new__(cls, streams: Iterable[StreamLike | None] = ()) -> Self:
-        entries = _entries("streams", streams)
-        return super().__new__(cls, [_stream_at(*pair) for pair in enumerate(entries)])
+        given = entries("streams", streams)
+        return super().__new__(cls, [_stream_at(*pair) for pair in enumerate(given)])
 
     def __repr__(self) -> str:
         return f"StreamList({list(self)})"
@@ -58,7 +59,10 @@ class StreamList(tuple[Stream | None, ...]):
 
     @eager
     def map(self, fn: Callable[..., T], *iterables: Iterable[Any]) -> list[T]:
-        """Forks `fn` on each stream with one item of each iterable, and joins them all."""
+        """Forks `fn` on each stream with one item of each iterable, then joins them all.
+
+        It returns the results in order. Each iterable must have one item for each stream.
+        """
         columns = [list(iterable) for iterable in iterables]
         for position, column in enumerate(columns):
             if len(column) != len(self):
@@ -75,12 +79,6 @@ class StreamList(tuple[Stream | None, ...]):
                     joins.callback(branch.join)
             raise
         return [branch.join() for branch in branches]
-
-
-def _entries(name: str, values: object) -> list[Any]:
-    if isinstance(values, _NOT_SEQUENCES) or not isinstance(values, Iterable):
-        raise TypeError(f"{name} must be a sequence, not {describe(values)}")
-    return list(values)
 
 
 def _at(name: str, position: int, convert: Callable[[Any], T], value: object) -> T:
@@ -111,10 +109,10 @@ def as_stream_list(
     whole list, becomes that device's current stream.
     """
     if devices is None:
-        return StreamList(_entries("streams", streams))
+        return StreamList(entries("streams", streams))
     places = [
         _at("devices", position, registry.resolve, device)
-        for position, device in enumerate(_entries("devices", devices))
+        for position, device in enumerate(entries("devices", devices))
     ]
     given = StreamList([None] * len(places) if streams is None else streams)
     if len(given) != len(places):

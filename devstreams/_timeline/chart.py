@@ -59,11 +59,11 @@ class Timeline:
     @property
     def overlap(self) -> float:
         """How long two or more streams were busy at once."""
-        return _overlap(_lanes(self.spans).values())
+        return _overlap(_busy(self.spans).values())
 
     def busy(self, stream: StreamLike) -> float:
         """How long `stream` had timed work."""
-        return _length(_lanes(self.spans).get(as_stream(stream), ()))
+        return _length(_busy(self.spans).get(as_stream(stream), ()))
 
     def __repr__(self) -> str:
         if self._recorder in observers:  # A debugger that shows it must not wait for the device.
@@ -71,20 +71,21 @@ class Timeline:
         return str(self)
 
     def __str__(self) -> str:
-        lanes = _lanes(self.spans)
-        if not lanes:
-            return "timeline: no `with` block, fork, copy or launch was timed"
-        total = max(lane[-1][1] for lane in lanes.values()) or math.ulp(0)
-        width = max(len(_label(stream)) for stream in lanes)
+        rows = _busy(self.spans)
+        if not rows:
+            return "timeline: no `with` statement, fork, copy or launch was timed"
+        total = max(row[-1][1] for row in rows.values()) or math.ulp(0)
+        width = max(len(_label(stream)) for stream in rows)
 
         def share(time: float) -> str:
             return f"{time:.2f} ms ({time / total:.0%})"
 
         lines = [f"{'':{width}}  0{f'{total:.2f} ms':>{_COLUMNS + 1}}"]
-        for stream, lane in lanes.items():
-            bar = _bar(lane, total)
-            lines.append(f"{_label(stream):{width}}  |{bar}|  busy {share(_length(lane))}")
-        lines.append(f"overlap {share(_overlap(lanes.values()))}")
+        for stream, row in rows.items():
+            bar = _bar(row, total)
+            lines.append(f"{_label(stream):{width}}  |{bar}|  busy {share(_length(row))}")
+        lines.append(f"overlap {share(_overlap(rows.values()))}")
+        lines.append("# mostly busy   : partly busy   blank: idle or waiting")
         return "\n".join(lines)
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -93,7 +94,7 @@ class Timeline:
         events: list[dict[str, Any]] = []
         processes: dict[object, int] = {}
         tracks: dict[Stream, dict[str, int]] = {}
-        for stream in _lanes(spans):
+        for stream in _busy(spans):
             process = processes.setdefault(stream.device, len(processes) + 1)
             track = tracks[stream] = {"pid": process, "tid": len(tracks) + 1}
             for kind, name in (("process_name", stream.device), ("thread_name", _label(stream))):
@@ -102,6 +103,16 @@ class Timeline:
             times = {"ts": first / 1e3, "dur": (last - first) / 1e3}
             events.append({"ph": "X", "name": str(name), **times, **tracks[stream]})
         target.write_text(json.dumps({"traceEvents": events, "displayTimeUnit": "ms"}), "utf-8")
+
+
+@eager
+def timeline() -> Timeline:
+    """`with timeline() as t:` times `with stream:` scopes, forks, copies and launches.
+
+    It watches every thread, uses device events and adds no ordering. `print(t)` draws one row for
+    each stream, and `t.save(path)` writes a trace for Perfetto. Both wait for the timed work.
+    """
+    return Timeline()
 
 
 def _label(stream: Stream) -> str:
@@ -130,25 +141,25 @@ def _nested(spans: list[Span]) -> Iterator[tuple[Span, int, int]]:
         yield spans[position], first, last
 
 
-def _lanes(spans: Iterable[Span]) -> dict[Stream, list[Interval]]:
+def _busy(spans: Iterable[Span]) -> dict[Stream, list[Interval]]:
     """Each stream's busy intervals, from spans in order. Those that touch are merged."""
-    lanes: dict[Stream, list[Interval]] = {}
+    rows: dict[Stream, list[Interval]] = {}
     for stream, _, start, end in spans:
-        lane = lanes.setdefault(stream, [])
-        if lane and start <= lane[-1][1]:
-            lane[-1] = lane[-1][0], max(lane[-1][1], end)
+        row = rows.setdefault(stream, [])
+        if row and start <= row[-1][1]:
+            row[-1] = row[-1][0], max(row[-1][1], end)
         else:
-            lane.append((start, end))
-    order = sorted(lanes, key=lambda stream: (str(stream.device), stream.stream_id != 0))
-    return {stream: lanes[stream] for stream in order}
+            row.append((start, end))
+    order = sorted(rows, key=lambda stream: (str(stream.device), stream.stream_id != 0))
+    return {stream: rows[stream] for stream in order}
 
 
-def _length(lane: Iterable[Interval]) -> float:
-    return math.fsum(end - start for start, end in lane)
+def _length(row: Iterable[Interval]) -> float:
+    return math.fsum(end - start for start, end in row)
 
 
-def _overlap(lanes: Iterable[list[Interval]]) -> float:
-    edges = [edge for lane in lanes for start, end in lane for edge in ((start, 1), (end, -1))]
+def _overlap(rows: Iterable[list[Interval]]) -> float:
+    edges = [edge for row in rows for start, end in row for edge in ((start, 1), (end, -1))]
     total, busy, previous = 0.0, 0, 0.0
     for time, change in sorted(edges):
         if busy > 1:
@@ -157,10 +168,10 @@ def _overlap(lanes: Iterable[list[Interval]]) -> float:
     return total
 
 
-def _bar(lane: Iterable[Interval], total: float) -> str:
+def _bar(row: Iterable[Interval], total: float) -> str:
     """`#` for a column that is mostly busy, and `:` for one with less work in it."""
     filled = [0.0] * _COLUMNS
-    for start, end in lane:
+    for start, end in row:
         left, right = start / total * _COLUMNS, end / total * _COLUMNS
         for column in range(int(left), min(math.ceil(right), _COLUMNS)):
             filled[column] += min(right, column + 1) - max(left, column)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import math
 import threading
 import time
 from collections.abc import Sequence
@@ -12,8 +11,8 @@ from typing import NamedTuple
 import torch
 
 from devstreams._core.event import Event
+from devstreams._core.finalizers import PerThread
 from devstreams._core.observer import Observer
-from devstreams._core.per_thread import PerThread
 from devstreams._core.stream import Stream
 
 # With this many spans pending, the finished ones are read, which frees their events.
@@ -21,7 +20,10 @@ _BACKLOG = 256
 
 
 class Span(NamedTuple):
-    """A stretch of work on a stream, in milliseconds."""
+    """A stretch of work in `Timeline.spans`: its `stream`, `name`, `start` and `end`.
+
+    The times are in milliseconds from the start of the first span.
+    """
 
     stream: Stream
     name: str
@@ -30,7 +32,7 @@ class Span(NamedTuple):
 
 
 class _Open:
-    """A block or a call that has begun. `since` is None while it is not being timed."""
+    """A scope or a call that has begun. `since` is None while it is not being timed."""
 
     def __init__(self, stream: Stream, name: str) -> None:
         self.stream = stream._shared  # The caller's object would keep the queue from being reused.
@@ -38,7 +40,7 @@ class _Open:
         self.since: Event | None = None
 
 
-class _Thread(threading.local):
+class _ThreadSpans(threading.local):
     #: How many copies and launches this thread is inside.
     calls = 0
 
@@ -47,11 +49,11 @@ class _Thread(threading.local):
         return []
 
 
-class Recorder(Observer):
-    """A block is timed only while its stream is not waiting and its thread is not in another's."""
+class Recorder(Observer[Stream]):
+    """A scope is timed only while its stream is not waiting and its thread is not in another's."""
 
     def __init__(self) -> None:
-        self._thread = _Thread()
+        self._thread = _ThreadSpans()
         self._pending: collections.deque[tuple[_Open, Event, Event]] = collections.deque()
         self._spans: list[Span] = []
         self._reading = threading.Lock()
@@ -65,12 +67,12 @@ class Recorder(Observer):
             self._time(stream)
 
     def left(self, stream: Stream) -> None:
-        blocks = self._thread.open
-        mine = [block for block in blocks if block.stream._key == stream._key]
-        if self._thread.calls or not mine:  # The block may be older than the timeline.
+        scopes = self._thread.open
+        mine = [scope for scope in scopes if scope.stream._key == stream._key]
+        if self._thread.calls or not mine:  # The scope may be older than the timeline.
             return
         self._stop(mine[-1:])
-        blocks.remove(mine[-1])
+        scopes.remove(mine[-1])
         self._resume()
 
     def began(
@@ -85,18 +87,20 @@ class Recorder(Observer):
             self.left(stream)
 
     def stalling(self, stream: Stream) -> None:
-        self._stop([block for block in self._thread.open if block.stream._key == stream._key])
+        self._stop([scope for scope in self._thread.open if scope.stream._key == stream._key])
 
-    def waited(self, stream: Stream, point: object) -> None:
+    def waited(self, stream: Stream, event: torch.Event) -> None:
         self._resume()
 
     def followed(self, stream: Stream, other: Stream) -> None:
         self._resume()
 
     def close(self) -> None:
-        """Ends the spans of the blocks that this thread is still in."""
+        """Ends the spans of the scopes that this thread is still in."""
         self._stop(self._thread.open)
-        self._thread = _Thread()  # No thread will report the end of a block that is still open.
+        self._thread = (
+            _ThreadSpans()
+        )  # No thread will report the end of a scope that is still open.
 
     def spans(self) -> list[Span]:
         """Waits for the work of the spans that have ended."""
@@ -109,25 +113,25 @@ class Recorder(Observer):
             self._time(self._thread.open[-1].stream)
 
     def _time(self, stream: Stream) -> None:
-        """Times this thread's blocks on `stream`, and no others."""
-        blocks = self._thread.open
-        self._stop([block for block in blocks if block.stream._key != stream._key])
-        idle = [block for block in blocks if block.since is None]
-        if starting := [block for block in idle if block.stream._key == stream._key]:
+        """Times this thread's scopes on `stream`, and no others."""
+        scopes = self._thread.open
+        self._stop([scope for scope in scopes if scope.stream._key != stream._key])
+        idle = [scope for scope in scopes if scope.since is None]
+        if starting := [scope for scope in idle if scope.stream._key == stream._key]:
             now = self._mark(stream)
-            for block in starting:
-                block.since = now
+            for scope in starting:
+                scope.since = now
 
-    def _stop(self, blocks: Sequence[_Open]) -> None:
+    def _stop(self, scopes: Sequence[_Open]) -> None:
         ends: dict[Stream, Event | None] = {}
-        for block in blocks:
-            since, block.since = block.since, None
+        for scope in scopes:
+            since, scope.since = scope.since, None
             if since is None:
                 continue
-            if block.stream not in ends:
-                ends[block.stream] = self._mark(block.stream)
-            if (end := ends[block.stream]) is not None:
-                self._pending.append((block, since, end))
+            if scope.stream not in ends:
+                ends[scope.stream] = self._mark(scope.stream)
+            if (end := ends[scope.stream]) is not None:
+                self._pending.append((scope, since, end))
         if len(self._pending) >= _BACKLOG and self._reading.acquire(blocking=False):
             try:
                 self._read(wait=False)
@@ -138,7 +142,7 @@ class Recorder(Observer):
         """Nothing runs in a graph capture, so there is no time to take."""
         if stream._capturing():
             return None
-        event = stream._backend.event_class(stream.device, enable_timing=True)
+        event: Event = stream._backend.event_class(stream.device, enable_timing=True)
         event.record(stream)
         if stream.device not in self._origins:
             self._origins[stream.device] = event, (time.perf_counter() - self._created) * 1e3
@@ -147,14 +151,14 @@ class Recorder(Observer):
     def _read(self, *, wait: bool) -> None:
         # Through the primitives, so that `check_races` does not take these for the program's waits.
         while self._pending:
-            block, since, end = self._pending[0]
-            origin, offset = self._origins[block.stream.device]
+            scope, since, end = self._pending[0]
+            origin, offset = self._origins[scope.stream.device]
             if wait:
-                origin._block(math.inf)
-                end._block(math.inf)
-            with block.stream._backend.polling():
+                origin._block()
+                end._block()
+            with scope.stream._backend.polling():
                 if not (origin._done() and end._done()):
                     return
                 start = offset + origin._until(since)
-                self._spans.append(Span(block.stream, block.name, start, start + since._until(end)))
+                self._spans.append(Span(scope.stream, scope.name, start, start + since._until(end)))
             self._pending.popleft()

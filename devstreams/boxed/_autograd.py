@@ -10,8 +10,11 @@ from typing import Any
 
 import torch
 from torch.autograd import forward_ad
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from devstreams._core import private
+from devstreams._core.containers import rebuilt, tensors_in
+from devstreams._core.private import boxed as native
+from devstreams._core.private import in_forward_mode
 from devstreams.boxed._schema import Signature
 
 # Every call passes this key after autograd's own, which leaves those free for
@@ -22,7 +25,7 @@ DISPATCH_KEY = "ADInplaceOrView"
 # Looking the set up by its bits takes half the time of making it, on every call of an operator.
 @functools.cache
 def _later_keys(bits: int) -> Any:
-    return torch._C.DispatchKeySet.from_raw_repr(bits) & torch._C._after_ADInplaceOrView_keyset
+    return native.key_set(bits) & native.keys_after_versioning
 
 
 class _NoDerivative(torch.autograd.Function):
@@ -41,14 +44,10 @@ class _NoDerivative(torch.autograd.Function):
         )
 
 
-def _tensors(nest: Any) -> list[torch.Tensor]:
-    return [leaf for leaf in tree_leaves(nest) if isinstance(leaf, torch.Tensor)]
-
-
 def _refuse_tangents(name: str, inputs: Any) -> None:
     """In forward mode, a result with no tangent would count as a constant."""
     unpack: Callable[..., Any] = forward_ad.unpack_dual
-    if any(unpack(each).tangent is not None for each in _tensors(inputs)):
+    if any(unpack(each).tangent is not None for each in tensors_in(inputs)):
         raise RuntimeError(
             f"{name} has no forward-mode derivative; "
             "call it inside a torch.autograd.Function that defines jvp"
@@ -61,23 +60,23 @@ def autograd_kernel(handle: Any, signature: Signature) -> Callable[..., Any]:
     written = [(index, each.name) for index, each in enumerate(signature.arguments) if each.written]
     # These run on every call of the operator, so they are looked up once.
     redispatch = handle.redispatch_boxed
-    any_requires_grad = torch._C._any_requires_grad
+    any_requires_grad = native.any_requires_grad
     is_grad_enabled = torch.is_grad_enabled
-    increment_version = torch._C._increment_version
+    increment_version = private.increment_version
 
     def functional(keys: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if forward_ad._current_level >= 0:
+        if in_forward_mode():
             _refuse_tangents(name, (args, kwargs))
         if not (any_requires_grad(*args, **kwargs) and is_grad_enabled()):
             return redispatch(_later_keys(keys.raw_repr()), *args, **kwargs)
         with torch.no_grad():
             results = redispatch(_later_keys(keys.raw_repr()), *args, **kwargs)
-        inputs = _tensors((args, kwargs))
+        inputs = tensors_in((args, kwargs))
         tie: Callable[..., torch.Tensor] = _NoDerivative.apply
-        return tree_map_only(torch.Tensor, lambda result: tie(name, [result], *inputs), results)
+        return rebuilt(results, lambda result: tie(name, [result], *inputs))
 
     def mutating(keys: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if forward_ad._current_level >= 0:
+        if in_forward_mode():
             _refuse_tangents(name, (args, kwargs))
         if any_requires_grad(*args, **kwargs) and is_grad_enabled():
             raise RuntimeError(
@@ -87,7 +86,7 @@ def autograd_kernel(handle: Any, signature: Signature) -> Callable[..., Any]:
         for index, keyword in written:
             # Torch leaves out an argument that has its default value.
             value = args[index] if index < len(args) else kwargs.get(keyword)
-            increment_version((value,) if isinstance(value, torch.Tensor) else _tensors(value))
+            increment_version(tensors_in(value))
         return redispatch(_later_keys(keys.raw_repr()), *args, **kwargs)
 
     return mutating if written else functional

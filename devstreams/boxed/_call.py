@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from devstreams._core.private import boxed as native
 from devstreams.boxed import _shim
 from devstreams.boxed._schema import Signature, find_operator, join_name, split_name
 
@@ -35,7 +36,7 @@ def call(name: str, /, *args: Any, overload: str = "", **kwargs: Any) -> Any:
 
     # torch_call_dispatcher converts result i by the type of result n-1-i, so it fails on
     # (Tensor, int). It also turns a dispatch mode's exception, such as RaceError, into a status.
-    if signature.symmetric_results and not torch._C._len_torch_dispatch_stack():
+    if signature.symmetric_results and not native.mode_count():
         raw = _through_stack(operator, overload, signature, values)
     else:
         raw = _through_handle(handle, signature, values)
@@ -71,5 +72,5 @@ def _through_handle(handle: Any, signature: Signature, values: list[Any]) -> lis
     count = len(signature.positional)
     names = [each.name for each in signature.arguments[count:]]
     keywords = dict(zip(names, values[count:], strict=True))
-    result = torch._C._dispatch_call_boxed(handle, *values[:count], **keywords)
+    result = native.call_boxed(handle, *values[:count], **keywords)
     return [result] if len(signature.results) == 1 else list(result or ())

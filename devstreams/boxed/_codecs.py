@@ -9,6 +9,7 @@ from typing import Any
 import numpy
 import torch
 
+from devstreams._core.private import boxed as native
 from devstreams.boxed import _shim
 
 _DOUBLE = struct.Struct("d")
@@ -164,7 +165,7 @@ class _Device(Codec):
 
     def _types(self) -> dict[str, int]:
         # A vendor's package names the spare device type when it is imported, which may be later.
-        return self._codes | {torch._C._get_privateuse1_backend_name(): self._codes["privateuse1"]}
+        return self._codes | {native.spare_device_type(): self._codes["privateuse1"]}
 
     def _convert(self, value: torch.device | str, where: str) -> torch.device:
         try:

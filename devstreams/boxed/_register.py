@@ -3,13 +3,14 @@
 import ctypes
 import re
 import threading
-from typing import Any
+from collections.abc import Callable
+from typing import Any, cast
 
 import torch
-from torch._ops import OpOverload
 
+from devstreams._core.private import boxed as native
 from devstreams._core.registry import get_backend
-from devstreams.backends.base.backend import DeviceLike
+from devstreams.backends.base import DeviceLike
 from devstreams.boxed import _autograd, _shim
 from devstreams.boxed._schema import Signature, find_operator, join_name, split_name
 
@@ -21,19 +22,22 @@ _kept: list[object] = []
 _lock = threading.Lock()
 
 
-def register(name: str, schema: str | None, kernel: Any, device: DeviceLike = None) -> OpOverload:
+def register(
+    name: str, schema: str | None, kernel: Any, device: DeviceLike = None
+) -> Callable[..., Any]:
     """Make `kernel` run the operator `name` for the tensors of `device`'s backend.
 
     `kernel` is a ctypes function `void (uint64_t *stack, uint64_t arguments, uint64_t results)`.
     `name` is `"ns::op"` or `"ns::op.overload"`. `schema` is like `"(Tensor x) -> Tensor"`, or
-    `None` for an operator that exists. The registration lasts as long as the process.
+    `None` for an operator that exists. It returns the overload in `torch.ops`, which lasts
+    as long as the process.
     """
     operator, overload = split_name(name)
     name = join_name(operator, overload)
     namespace, _, packet = operator.partition("::")
     _check_reachable(name, namespace, packet, overload)
     address = _address(kernel)
-    key = torch._C._dispatch_key_for_device(get_backend(device).device_type)
+    key = native.key_for_device(get_backend(device).device_type)
     with _lock:
         if schema is None:
             parsed = find_operator(operator, overload).schema()
@@ -54,7 +58,7 @@ def register(name: str, schema: str | None, kernel: Any, device: DeviceLike = No
         _shim.add_kernel(name, key, address)
         _kept.append(kernel)
     overloads = getattr(getattr(torch.ops, namespace), packet)
-    registered: OpOverload = getattr(overloads, overload or "default")
+    registered: Callable[..., Any] = getattr(overloads, overload or "default")
     return registered
 
 
@@ -62,9 +66,9 @@ def _check_reachable(name: str, namespace: str, packet: str, overload: str) -> N
     """`torch.ops` has attributes of its own at each level, which would hide the operator."""
     space = getattr(torch.ops, namespace)
     if (
-        not isinstance(space, torch._ops._OpNamespace)
+        not isinstance(space, native.OpNamespace)
         or packet == "name"
-        or hasattr(torch._ops.OpOverloadPacket, overload)
+        or hasattr(native.OpOverloadPacket, overload)
     ):
         raise ValueError(
             f"{name} would be hidden by an attribute of torch.ops: choose another name"
@@ -94,7 +98,7 @@ def _parse(name: str, schema: str) -> torch.FunctionSchema:
     if not schema.lstrip().startswith("(") or "..." in _QUOTED.sub("", schema):
         raise ValueError(advice)
     try:
-        return torch._C.parse_schema(name + schema)
+        return cast("torch.FunctionSchema", native.parse_schema(name + schema))
     except (RuntimeError, IndexError) as error:
         raise ValueError(f"{advice}: {error}") from None
 
@@ -105,7 +109,7 @@ def _holds_tensors(schema_type: Any) -> bool:
 
 
 def _has_kernel(name: str, key: str) -> bool:
-    return torch._C._dispatch_has_kernel_for_dispatch_key(name, key)
+    return bool(native.has_kernel(name, key))
 
 
 def _is_defined(operator: str, overload: str, schema: torch.FunctionSchema) -> bool:

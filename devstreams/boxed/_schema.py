@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from devstreams._core.private import boxed as native
 from devstreams.boxed._codecs import Codec, codec_for
 
 _NAME = re.compile(r"([A-Za-z_]\w*::[A-Za-z_]\w*)(?:\.([A-Za-z_]\w*))?", re.ASCII)
@@ -28,15 +29,15 @@ def join_name(operator: str, overload: str) -> str:
 def find_operator(operator: str, overload: str) -> Any:
     """The dispatcher's handle. TorchScript's builtins, which `torch.ops` also lists, have none."""
     try:
-        return torch._C._dispatch_find_schema_or_throw(operator, overload)
+        return native.find_operator(operator, overload)
     except RuntimeError:
-        names = torch._C._dispatch_get_all_op_names()
+        names = native.operator_names()
     overloads = sorted(name for name in names if name.partition(".")[0] == operator)
     hint = f"; it has {', '.join(overloads)}" if overloads else ""
     raise ValueError(f"torch's dispatcher has no operator {join_name(operator, overload)}{hint}")
 
 
-class Parameter:
+class StackSlot:
     """One argument or result of a schema."""
 
     def __init__(self, argument: Any, where: str) -> None:
@@ -63,11 +64,11 @@ class Signature:
     def __init__(self, schema: torch.FunctionSchema) -> None:
         self.name = join_name(schema.name, schema.overload_name)
         self.arguments = [
-            Parameter(argument, f"{self.name}: argument {argument.name}")
+            StackSlot(argument, f"{self.name}: argument {argument.name}")
             for argument in schema.arguments
         ]
         self.results = [
-            Parameter(result, f"{self.name}: result {index}")
+            StackSlot(result, f"{self.name}: result {index}")
             for index, result in enumerate(schema.returns)
         ]
         for result in self.results:

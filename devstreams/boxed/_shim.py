@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from devstreams._core.errors import DevStreamsError
+from devstreams._core.private import boxed as native
 
 _FOLDER = Path(torch.__file__).parent / "lib"
 _LIBRARY = ctypes.CDLL(str(_FOLDER / "libtorch_cpu.so"))
@@ -118,14 +119,14 @@ def dispatch(name: str, overload: str, arguments: list[int], returns: int) -> li
 
 
 def new_tensor(tensor: torch.Tensor) -> int:
-    return int(_capsule_pointer(torch._C._aoti.unsafe_alloc_void_ptr_from_tensor(tensor), None))
+    return int(_capsule_pointer(native.new_handle(tensor), None))
 
 
 def take_tensor(word: int) -> torch.Tensor | None:
     """An undefined tensor is `None`, as it is in `torch.ops`."""
     # The singular form of this function leaks the handle.
-    steal = torch._C._aoti.alloc_tensors_by_stealing_from_void_ptrs
-    return steal([_new_capsule(word, None, None)])[0]
+    tensor: torch.Tensor | None = native.take_handles([_new_capsule(word, None, None)])[0]
+    return tensor
 
 
 def new_optional(content: int) -> int:

@@ -8,11 +8,12 @@ from typing import TypeAlias, cast
 import torch
 
 from devstreams._core import registry
-from devstreams._core.arguments import describe, integer
+from devstreams._core.arguments import describe, entries, integer
 from devstreams._core.stream import Stream, StreamLike
-from devstreams._fork.stream_list import _entries, as_stream_list
-from devstreams.backends.base.backend import DeviceLike
+from devstreams._fork.stream_list import as_stream_list
+from devstreams.backends.base import DeviceLike
 
+#: One stream or None for each tensor, or None for all.
 Streams: TypeAlias = Sequence[StreamLike | None] | None
 
 
@@ -34,7 +35,7 @@ def shards_of(tensors: object) -> tuple[list[torch.Tensor], list[torch.device]]:
     """The tensors, which are all of one backend, and their devices."""
     if isinstance(tensors, torch.Tensor):
         raise TypeError(f"tensors must be a sequence of tensors, not {describe(tensors)}")
-    shards = _entries("tensors", tensors)
+    shards = entries("tensors", tensors)
     if not shards:
         raise ValueError("tensors is empty")
     devices: list[torch.device] = []
@@ -93,20 +94,20 @@ def writable(
     return [shard.detach() if shard.requires_grad else shard for shard in shards]
 
 
-def lanes_for(streams: Streams, devices: Sequence[DeviceLike]) -> list[Stream]:
+def streams_for(streams: Streams, devices: Sequence[DeviceLike]) -> list[Stream]:
     """One stream for each device, all of one backend."""
     # The general conversion costs as much as a small copy, and one device needs little of it.
     alike = streams is None and devices and devices.count(devices[0]) == len(devices)
     if alike and isinstance(devices[0], torch.device):
         backend, index = registry.resolve(devices[0])
         return [backend.current(index)] * len(devices)
-    lanes = cast("list[Stream]", list(as_stream_list(streams, devices)))
-    if not lanes:
+    members = cast("list[Stream]", list(as_stream_list(streams, devices)))
+    if not members:
         raise ValueError("devices is empty")
-    for position, lane in enumerate(lanes):
-        if lane._key[2] != lanes[0]._key[2]:
+    for position, member in enumerate(members):
+        if member.device_type != members[0].device_type:
             raise ValueError(
-                f"devices[{position}] is {lane.device}, but devices[0] is {lanes[0].device}: "
+                f"devices[{position}] is {member.device}, but devices[0] is {members[0].device}: "
                 "they must be of one backend"
             )
-    return lanes
+    return members

@@ -1,7 +1,8 @@
 """The names that `devstreams.kernels` exports."""
 
+from devstreams.backends.base import Grid
 from devstreams.kernels._compile.export import export
 from devstreams.kernels._formats.files import ArchiveError
-from devstreams.kernels._launch.kernel import Kernel, load
+from devstreams.kernels._launch.kernel import Argument, Kernel, Launch, Sizes, load
 
-__all__ = ["ArchiveError", "Kernel", "export", "load"]
+__all__ = ["ArchiveError", "Argument", "Grid", "Kernel", "Launch", "Sizes", "export", "load"]

@@ -17,7 +17,7 @@ import pytest
 from vendor_headers import HEADERS
 
 import devstreams.backends
-from devstreams.backends.base.driver import Api, Constant, Function
+from devstreams.backends.base import Api, Constant, Prototype
 
 # A type is printed as a letter and a size, such as i4, with a star in front for each pointer.
 PRELUDE = r"""
@@ -170,7 +170,7 @@ def test_nothing_is_declared_outside_a_table():
     listed += [ctype for *_, ctype in itertools.chain.from_iterable(map(fields, structs))]
     for value in module_values():
         is_struct = isinstance(value, type) and issubclass(value, ctypes.Structure)
-        if isinstance(value, Function | Constant) or (is_struct and hasattr(value, "_fields_")):
+        if isinstance(value, Prototype | Constant) or (is_struct and hasattr(value, "_fields_")):
             assert value in listed
 
 
@@ -179,12 +179,12 @@ def test_each_kind_of_mistake_is_found(tmp_path):
         _fields_ = (("id", c_int), ("type", c_int))
 
     functions = [
-        Function("hipStreamQuery", (c_int,)),
-        Function("hipEventRecord", (c_void_p,)),
-        Function("hipStreamWaitEvent", (c_void_p, c_void_p, c_int)),
-        Function("hipStreamGetPriority", (c_void_p, POINTER(c_size_t))),
-        Function("hipGetErrorString", (c_int,)),
-        Function("hipMemcpy", (c_void_p, c_void_p, c_uint, c_int)),
+        Prototype("hipStreamQuery", (c_int,)),
+        Prototype("hipEventRecord", (c_void_p,)),
+        Prototype("hipStreamWaitEvent", (c_void_p, c_void_p, c_int)),
+        Prototype("hipStreamGetPriority", (c_void_p, POINTER(c_size_t))),
+        Prototype("hipGetErrorString", (c_int,)),
+        Prototype("hipMemcpy", (c_void_p, c_void_p, c_uint, c_int)),
     ]
     wrong = Api(
         "rocm",

@@ -252,7 +252,7 @@ def test_a_repeat_is_found_in_a_cache_far_longer_than_the_list(put, last):
     assert dst.cpu().flatten().nonzero().flatten().tolist() == sorted([*to, 500])
 
 
-@pytest.mark.ds_backends("cuda", "rocm", "npu")
+@pytest.mark.usefixtures("vendor")
 def test_the_event_of_an_empty_download_still_follows_the_stream(put, ds_stream):
     dst, src = put("pageable", torch.zeros(4, 4)), put("device", torch.ones(4, 4))
     with ds_stream:

@@ -10,7 +10,7 @@ import torch
 import devstreams as ds
 from devstreams.testing import stall
 
-ACCELERATORS = pytest.mark.ds_backends("cuda", "rocm", "npu")
+ACCELERATORS = pytest.mark.usefixtures("vendor")
 SHAPES = {
     "flat": lambda t: t.view(-1),
     "rows": lambda t: t[:, 16:80],
@@ -332,7 +332,7 @@ def test_a_method_that_cannot_do_the_copy_is_refused(put):
         ds.copy(dst, src, method=1)
 
 
-@ACCELERATORS
+@pytest.mark.ds_backends("cuda", "rocm", "npu")
 def test_the_method_follows_the_shape(put):
     host, device = put("pinned", zeros(1 << 12, 1 << 10)), put("device", zeros(1 << 12, 1 << 10))
     assert ds.plan_copy(device, host).method == "contiguous"

@@ -3,9 +3,9 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from devstreams._copies.layout import Axis, Layout, merged
 from devstreams._copies.planner import Content, plan, plan_blocks
-from devstreams.backends.base.copies import D2D, D2H, H2D, Limits
+from devstreams._core.strides import Axis, Layout, merged
+from devstreams.backends.base import D2D, D2H, H2D, Limits
 
 DMA = frozenset({H2D, D2H, D2D})
 GPU = Limits(DMA, DMA, DMA, DMA, max_pitch=(1 << 31) - 1, operators=True, pageable=True)
@@ -32,8 +32,8 @@ def test_pinned_memory_always_has_a_method_that_does_not_block(width, axes, kind
         reach = (reach + gap) * max(1, length)
     layout = merged(width, nested, by_src=kind == H2D)
     single = plan(layout, kind, 16, Content.BYTES, limits, reachable=True)
-    assert not single.blocks
-    assert not plan_blocks(single, 100, 1000, limits, 1).blocks
+    assert not single.blocking
+    assert not plan_blocks(single, 100, 1000, limits, 1).blocking
 
 
 def test_narrow_rows_are_kept_from_the_pitched_call():

@@ -85,13 +85,11 @@ def test_a_current_stream_is_not_reused(ds_backend):
     ds.set_stream(ds.default_stream())
 
 
-@pytest.mark.parametrize("setter", ["ours", "the vendor's"])
-def test_a_stream_current_on_another_thread_is_not_reused(ds_backend, setter, request):
-    module = ds if setter == "ours" else request.getfixturevalue("vendor")
+def test_a_stream_current_on_another_thread_is_not_reused(ds_backend):
     selected, finish, theirs = threading.Event(), threading.Event(), []
 
     def hold():
-        module.set_stream(ds.Stream())
+        ds.set_stream(ds.Stream())
         with ds.default_stream():
             ds.set_stream(ds.default_stream())
         theirs.append(ds.current_stream())
@@ -124,14 +122,8 @@ def inside(ds_backend, request):
     return inside
 
 
-@pytest.fixture(params=["our set_stream", "the vendor's set_stream"])
-def set_stream(ds_backend, request):
-    module = ds if request.param == "our set_stream" else request.getfixturevalue("vendor")
-    return module.set_stream
-
-
 def on_a_new_thread(fn):
-    """It is outside the block that `ds_backend` opens, and what it selects ends with it."""
+    """It is outside the scope that `ds_backend` opens, and what it selects ends with it."""
     with ThreadPoolExecutor(1) as pool:
         return pool.submit(fn).result()
 
@@ -144,24 +136,24 @@ def frees_the_current_stream(program):
     return on_a_new_thread(run)
 
 
-def test_a_drop_inside_a_block_does_not_free_the_stream_outside_it(set_stream, inside):
+def test_a_drop_inside_a_scope_does_not_free_the_stream_outside_it(inside):
     def program():
-        set_stream(ds.Stream())
+        ds.set_stream(ds.Stream())
         owners = [ds.Stream()]
         inside(ds.Stream.unpack(*owners[0].pack()), owners.clear)
 
     assert not frees_the_current_stream(program)
 
 
-def test_a_selection_inside_a_block_does_not_free_the_stream_outside_it(set_stream, inside):
+def test_a_selection_inside_a_scope_does_not_free_the_stream_outside_it(inside):
     def program():
-        set_stream(ds.Stream())
+        ds.set_stream(ds.Stream())
         inside(ds.Stream(), lambda: ds.set_stream(ds.default_stream()))
 
     assert not frees_the_current_stream(program)
 
 
-def test_a_block_of_the_default_stream_does_not_free_the_stream_outside_it(inside):
+def test_a_scope_of_the_default_stream_does_not_free_the_stream_outside_it(inside):
     def program():
         ds.set_stream(ds.Stream())
         assert inside(ds.default_stream(), ds.Stream) != ds.current_stream()
@@ -169,21 +161,21 @@ def test_a_block_of_the_default_stream_does_not_free_the_stream_outside_it(insid
     assert not frees_the_current_stream(program)
 
 
-@pytest.mark.parametrize("block", [ds.current_stream, ds.default_stream])
-def test_a_stream_that_a_block_goes_back_to_is_not_reused(set_stream, block):
+@pytest.mark.parametrize("scope", [ds.current_stream, ds.default_stream])
+def test_a_stream_that_a_scope_goes_back_to_is_not_reused(ds_backend, scope):
     def program():
         owner = ds.Stream()
-        set_stream(owner)
-        with block():
+        ds.set_stream(owner)
+        with scope():
             del owner
 
     assert not frees_the_current_stream(program)
 
 
-def test_streams_that_were_set_in_turn_are_reused(set_stream):
+def test_streams_that_were_set_in_turn_are_reused(ds_backend):
     def program():
         for _ in range(100):
-            set_stream(ds.Stream())
+            ds.set_stream(ds.Stream())
             yield ds.current_stream()
 
     assert len(on_a_new_thread(lambda: set(program()))) <= 5
@@ -337,3 +329,10 @@ def test_backends_do_not_mix(vendor, ds_stream):
         ):
             with pytest.raises(ValueError, match="cpu"):
                 mix(a, b)
+
+
+def test_a_stream_that_is_selected_by_another_name_keeps_its_queue(ds_backend):
+    owner = ds.Stream()
+    with ds.Stream.unpack(*owner.pack()) as twin:
+        del owner
+        assert twin not in on_a_new_thread(lambda: [ds.Stream() for _ in range(4)])

@@ -5,9 +5,11 @@ import re
 import struct
 from types import SimpleNamespace
 
-from devstreams.backends.base.driver import Driver
+from devstreams.backends.base import Driver
 from devstreams.backends.cpu import CpuBackend
-from devstreams.backends.gpu import kernels
+from devstreams.backends.cuda import kernels as cuda
+from devstreams.backends.gpu.kernels import GpuKernelLoader
+from devstreams.backends.rocm import kernels as rocm
 
 
 class _Launch(ctypes.Structure):
@@ -24,20 +26,15 @@ class RecordingGpu(CpuBackend):
     def __init__(self, library, target):
         super().__init__()
         self.name, _, architecture = target.partition(":")
-        self.api = {"cuda": kernels.CUDA, "rocm": kernels.ROCM}[self.name]
+        dialect = {"cuda": cuda, "rocm": rocm}[self.name].DIALECT
         self.driver = Driver(str(library), lambda driver, status: "refused")
         self.last = _Launch.in_dll(ctypes.CDLL(str(library)), "last")
-        self.get_raw_stream = lambda index: self.get_stream(index)[0]
-        self.get_device = lambda: -1
         self.activate = lambda: None
         properties = SimpleNamespace(gcnArchName=f"{architecture}:sramecc+:xnack-")
         if self.name == "cuda":
             properties.major, properties.minor = divmod(int(architecture), 10)
-        self._loader = loader = kernels.Loader(self)
-        loader.architectures = lambda device: loader.vendor.architectures(properties)
-
-    def kernel_loader(self):
-        return self._loader
+        self.kernel_loader = loader = GpuKernelLoader(self, dialect)
+        loader.architectures = lambda device: dialect.architectures(properties)
 
     def launched(self, files):
         """The name among `files` of the binary that was launched last."""

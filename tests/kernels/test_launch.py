@@ -246,7 +246,7 @@ def test_a_tensor_whose_storage_was_freed_is_refused(load, x, out, start):
         launch(view, 1.0, view, 0, out, 0, 16)
 
 
-@pytest.mark.ds_backends("cuda", "rocm", "npu")
+@pytest.mark.usefixtures("vendor")
 def test_a_host_tensor_is_refused_on_an_accelerator(load, x, out):
     with pytest.raises(ValueError, match="y is on cpu"):
         load("affine")[4](x, 1.0, x.cpu().pin_memory(), 0, out, 0, 1000)

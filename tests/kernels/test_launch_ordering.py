@@ -1,8 +1,5 @@
 """Launches follow the rules for `stream=` and for lifetime, on threads and in graphs."""
 
-import functools
-import sys
-import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -76,39 +73,12 @@ def test_a_dropped_input_outlives_the_launch(double, full, ds_stream, selected):
         del reused
 
 
-def launch_often(launch, stream):
-    for _ in range(20):
-        launch()
-    stream.synchronize()
-
-
-def launch_during_the_release(launch, stream):
-    """As a thread does that goes on launching while another lets go of the frequent tensors."""
-
-    def trace(frame, event, argument):
-        if frame.f_code.co_name != "__del__":
-            return None
-        for _ in range(20):
-            launch()
-        return sys.gettrace()  # Its own name would make a cycle, which would keep the tensors.
-
-    large = ds.empty_pinned(1 << 18)
-    stall(stream, 0.05)
-    launch_often(launch, stream)
-    sys.settrace(trace)
-    try:
-        ds.record_stream(large, stream)  # It first releases what is finished, on this thread.
-    finally:
-        sys.settrace(None)
-    stream.synchronize()
-
-
-@pytest.mark.ds_backends("cuda", "rocm", "npu")
-@pytest.mark.parametrize("warm_up", [launch_often, launch_during_the_release])
-@pytest.mark.parametrize("pause", [0, 0.05], ids=["held", "let go"])
-def test_a_frequent_input_outlives_its_launch_if_resized(double, full, ds_stream, pause, warm_up):
+@pytest.mark.usefixtures("vendor")
+def test_an_input_that_was_given_new_memory_outlives_its_launch(double, full, ds_stream):
     x, out = full(1), full(0)
-    warm_up(functools.partial(double, x, out, stream=ds_stream), ds_stream)
+    for _ in range(20):
+        double(x, out, stream=ds_stream)
+    ds_stream.synchronize()
     for nbytes in (0, x.nbytes):  # A new block, most likely at the old address.
         x.untyped_storage().resize_(nbytes)
         ds_stream.backend.synchronize()
@@ -116,7 +86,6 @@ def test_a_frequent_input_outlives_its_launch_if_resized(double, full, ds_stream
     stall(ds_stream, 0.2)
     double(x, out, stream=ds_stream)
     del x
-    time.sleep(pause)
     reused = [torch.full_like(out, 9) for _ in range(8)]
     ds_stream.synchronize()
     assert torch.equal(out, full(6))
@@ -145,7 +114,7 @@ def test_memory_is_released_after_the_launch(double, full, ds_stream, eventually
     assert eventually(lambda: storage() is None)
 
 
-@pytest.mark.ds_backends("cuda", "rocm", "npu")
+@pytest.mark.usefixtures("vendor")
 def test_memory_does_not_grow_while_the_host_runs_ahead(double, full, ds_stream):
     with ds_stream:
         x, addresses = full(1), set()

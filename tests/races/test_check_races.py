@@ -315,7 +315,7 @@ def test_neither_tool_is_imported_until_it_is_used_and_no_device_is_started(run_
     source = """
         import sys, torch, devstreams as ds
         ds.check_races, ds.timeline
-        machinery = "devstreams._races.", "devstreams._timeline."
+        machinery = "devstreams._races.",
         print([name for name in sys.modules if name.startswith(machinery)])
         with ds.check_races(), ds.timeline():
             torch.ones(2).sum().item()

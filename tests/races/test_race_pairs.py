@@ -4,14 +4,18 @@ import pytest
 from races.pairs import PAIRS, Kit
 
 import devstreams as ds
+from devstreams.backends.base import Tracer
 
 pytestmark = pytest.mark.ds_no_race_check("racy on purpose")
 
 
 @pytest.fixture(params=["our streams", "torch's streams"])
-def kit(request, ds_device):
-    plain = request.param == "torch's streams"
-    return Kit(ds_device, request.getfixturevalue("vendor") if plain else None)
+def kit(request, ds_backend, ds_device):
+    if request.param == "our streams":
+        return Kit(ds_device)
+    if type(ds_backend.tracer) is Tracer:
+        pytest.skip("the backend has no tracer for torch's own streams")
+    return Kit(ds_device, request.getfixturevalue("vendor"))
 
 
 @pytest.mark.parametrize("name", PAIRS)

@@ -86,14 +86,15 @@ def test_it_hides_no_race_from_the_checker(ds_stream, full):
             x + 1
 
 
-def test_printing_draws_a_lane_for_each_stream(ds_device, ds_stream):
+def test_printing_draws_a_row_for_each_stream(ds_device, ds_stream):
     with ds.timeline() as t:
         with ds.default_stream():
             busy_for_a_while()
         ds_stream.wait_stream(ds.default_stream())
         with ds_stream:
             busy_for_a_while()
-    scale, first, second, overlap = str(t).splitlines()
+    scale, first, second, overlap, legend = str(t).splitlines()
+    assert legend.startswith("# mostly busy   : partly busy")
     assert scale.endswith(f"{t.duration:.2f} ms")
     assert re.fullmatch(rf"{ds_device} default *\|#+:? +\|  busy [\d.]+ ms \(\d+%\)", first)
     assert re.match(rf"{ds_device} {ds_stream.stream_id:#x} *\| +:?#+\|", second)
@@ -176,7 +177,7 @@ def test_only_what_is_inside_is_timed(ds_stream):
     with ds_stream:
         pass
     assert (t.spans, t.duration, t.overlap, t.busy(ds_stream)) == ([], 0, 0, 0)
-    assert "no `with` block" in str(t)
+    assert "no `with` statement" in str(t)
 
 
 def test_a_block_that_raises_is_timed(ds_stream):

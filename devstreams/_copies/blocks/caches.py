@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 
 import torch
 
 from devstreams._copies.blocks import indices
-from devstreams._copies.geometry import Geometry, content_for, geometry
-from devstreams._copies.layout import span
-from devstreams._core.strides import Footprint, repeats
-from devstreams.backends.base.copies import Integers
+from devstreams._copies.geometry import Geometry, Side, check_writable, of_views
+from devstreams._core.strides import Footprint, overlaps_itself, span
+from devstreams.backends.base import Integers
 
 
 @dataclasses.dataclass(slots=True, eq=False, kw_only=True)
@@ -29,49 +27,50 @@ def _without(values: tuple[int, ...], dim: int) -> tuple[int, ...]:
     return (*values[:dim], *values[dim + 1 :])
 
 
-def of_caches(dst: torch.Tensor, src: torch.Tensor, dim: int) -> Caches:
-    shape, strides, src_strides = dst.shape, dst.stride(), src.stride()
-    if not -len(shape) <= dim < len(shape):
-        raise IndexError(f"dim is {dim}, but dst has {len(shape)} dimensions")
-    dim %= len(shape)
-    block = _without(shape, dim)
-    if len(shape) != src.ndim or block != _without(src.shape, dim):
+def of_caches(dst: Side, src: Side, dim: int) -> Caches:
+    if not -len(dst.shape) <= dim < len(dst.shape):
+        raise IndexError(f"dim is {dim}, but dst has {len(dst.shape)} dimensions")
+    dim %= len(dst.shape)
+    written, read = (
+        side._replace(shape=_without(side.shape, dim), strides=_without(side.strides, dim))
+        for side in (dst, src)
+    )
+    if len(dst.shape) != len(src.shape) or written.shape != read.shape:
         raise ValueError(
-            f"dst has shape {tuple(shape)} and src {tuple(src.shape)}, but they may differ only "
-            f"in dimension {dim}"
+            f"dst has shape {tuple(dst.shape)} and src {tuple(src.shape)}, but they may differ "
+            f"only in dimension {dim}"
         )
-    if 0 not in shape and repeats(shape, strides):
-        raise ValueError(f"dst overlaps itself: it has shape {tuple(shape)} and strides {strides}")
-    one = geometry(
-        block, _without(strides, dim), dst.dtype, dst.device,
-        block, _without(src_strides, dim), src.dtype, src.device,
-    )  # fmt: skip
-    steps = strides[dim] * dst.itemsize, src_strides[dim] * src.itemsize
-    one.content, one.offsets = content_for(dst, src, one.content), steps[0] | steps[1]
-    one.dst_span = span(shape, strides) * dst.itemsize
-    one.src_span = span(src.shape, src_strides) * src.itemsize
+    check_writable(dst)
+    one = of_views(written, read)
+    dst_step, src_step = dst.strides[dim] * one.dst_size, src.strides[dim] * one.src_size
+    one.offsets = dst_step | src_step
+    one.dst_span = span(dst.shape, dst.strides) * one.dst_size
+    one.src_span = span(src.shape, src.strides) * one.src_size
     fields = {field.name: getattr(one, field.name) for field in dataclasses.fields(one)}
-    return Caches(**fields, dim=dim, lengths=(shape[dim], src.shape[dim]), steps=steps)
+    lengths = dst.shape[dim], src.shape[dim]
+    return Caches(**fields, dim=dim, lengths=lengths, steps=(dst_step, src_step))
 
 
 def check_apart(
-    dst: torch.Tensor, src: torch.Tensor, to: Integers, source: Integers, dim: int
+    caches: Caches, dst: torch.Tensor, src: torch.Tensor, to: Integers, source: Integers
 ) -> None:
     """Within one cache, no block may be both read and written."""
-    shift = _shift(Footprint.of(dst), Footprint.of(src), dim)
+    shift = _shift(caches, dst, src)
     if shift is not None and (both := indices.common(to, source + shift)):
         raise ValueError(f"dst and src overlap: block {min(both)} of dst is also read")
 
 
-@functools.lru_cache(maxsize=1024)
-def _shift(written: Footprint, read: Footprint, dim: int) -> int | None:
-    """The index in `written` of the first block of `read`. None if the two share no byte."""
-    if not written.meets(read):
+def _shift(caches: Caches, dst: torch.Tensor, src: torch.Tensor) -> int | None:
+    """The index in `dst` of the first block of `src`. None if the two share no byte."""
+    distance, (step, _), dim = src.data_ptr() - dst.data_ptr(), caches.steps, caches.dim
+    alike = dst.stride() == src.stride() and dst.itemsize == src.itemsize
+    if alike and not distance and dst.shape == src.shape:
+        return 0
+    if not Footprint.in_memory(dst).meets(Footprint.in_memory(src)):
         return None
-    step = written.strides[dim]
-    if written.strides == read.strides and step and (read.address - written.address) % step == 0:
-        shift = (read.address - written.address) // step
-        length = max(written.shape[dim], read.shape[dim] + shift) - min(0, shift)
-        if not repeats((*written.shape[:dim], length, *written.shape[dim + 1 :]), written.strides):
+    if alike and step and distance % step == 0:
+        shift, (dst_length, src_length) = distance // step, caches.lengths
+        length = max(dst_length, src_length + shift) - min(0, shift)
+        if not overlaps_itself((*dst.shape[:dim], length, *dst.shape[dim + 1 :]), dst.stride()):
             return shift
     raise ValueError("dst and src overlap, and their blocks do not line up")

@@ -2,28 +2,21 @@
 
 from __future__ import annotations
 
-import functools
-
 import torch
 
-from devstreams._copies import planner
+from devstreams._copies import checks
 from devstreams._copies.blocks import indices
-from devstreams._copies.blocks.block_methods import BlockRoute, block_route
-from devstreams._copies.blocks.caches import Caches, check_apart, of_caches
+from devstreams._copies.blocks.caches import check_apart, of_caches
 from devstreams._copies.blocks.indices import IndexLike
-from devstreams._copies.checks import content_of, stream_for
+from devstreams._copies.blocks.routes import BlockRoute, block_route
 from devstreams._copies.copy import CopyPlan, described
-from devstreams._copies.geometry import check_dense, recall
-from devstreams._copies.methods.runner import Work
-from devstreams._copies.routes import Route, may_overlap, route_for
-from devstreams._copies.shortcut import shortcut
+from devstreams._copies.routes import queue, recall, route_for
 from devstreams._core.arguments import integer
 from devstreams._core.eager import eager
 from devstreams._core.event import Event
-from devstreams._core.observer import Selection
+from devstreams._core.observer import Indexed, Views
 from devstreams._core.stream import Stream, StreamLike
-from devstreams._core.submit import queue
-from devstreams.backends.base.copies import Integers
+from devstreams.backends.base import Integers
 
 
 @eager
@@ -39,27 +32,23 @@ def copy_blocks(
 ) -> Event:
     """Queues a copy of block `src_index[i]` along `dim` to block `dst_index[i]`, for every `i`.
 
-    The indices are lists or host tensors, and are read before the call returns. `method` insists
-    on one of the methods that `plan_copy_blocks` lists.
+    The indices are lists, arrays or host tensors, and are read before the call returns. One that
+    is out of range raises `IndexError`. A block that is written twice, or both read and written,
+    raises `ValueError`. Order, lifetimes and the event that is returned are those of `copy`.
+    `method` insists on one of the methods that `plan_copy_blocks` lists.
     """
-
-    def refine(caches: Caches, single: Route) -> tuple[Route, Work]:
-        to, source = indices.checked(dst_index, src_index, *caches.lengths)
-        route = block_route(single, caches, len(to))
-        return route, functools.partial(route.run, to, source)
-
-    caches = recall(of_caches, dst, src, integer("dim", dim))
-    if method is None and (done := shortcut(caches, dst, src, stream, refine)) is not None:
-        return done
-    target, route, to, source = _prepare(caches, dst, src, dst_index, src_index, stream, method)
-    if route.deferred:
+    target, route, to, source = _prepare(dst, src, dst_index, src_index, dim, stream)
+    if method is not None:
+        route = route.insisting_on(method)
+    if route.blocking or target._backend.is_host:
+        # They are then read later, or bit by bit, and they could even lie within `dst`.
         to, source = to.copy(), source.copy()
 
-    def touched() -> tuple[list[Selection], list[Selection]]:
-        return [Selection(src, caches.dim, source.copy())], [Selection(dst, caches.dim, to.copy())]
+    def touched() -> tuple[Views, Views]:
+        axis = route.caches.dim
+        return [Indexed(src, axis, source.copy())], [Indexed(dst, axis, to.copy())]
 
-    work = functools.partial(route.run, to, source)
-    return queue("copy_blocks", route, work, target, dst, src, stream is not None, touched)
+    return queue("copy_blocks", route, target, dst, src, stream is not None, (to, source), touched)
 
 
 @eager
@@ -72,28 +61,24 @@ def plan_copy_blocks(
     dim: int = 0,
     stream: StreamLike | None = None,
 ) -> CopyPlan:
-    """Which method `copy_blocks` would take, and whether it would block."""
-    caches = recall(of_caches, dst, src, integer("dim", dim))
-    return described(_prepare(caches, dst, src, dst_index, src_index, stream, None)[1].plan)
+    """Which method `copy_blocks` would take, and whether it would block. It raises as that does."""
+    _, route, _, _ = _prepare(dst, src, dst_index, src_index, dim, stream)
+    return described(route)
 
 
 def _prepare(
-    caches: Caches,
     dst: torch.Tensor,
     src: torch.Tensor,
     dst_index: object,
     src_index: object,
+    dim: int,
     stream: StreamLike | None,
-    method: str | None,
 ) -> tuple[Stream, BlockRoute, Integers, Integers]:
-    check_dense(dst, src)
-    target = stream_for(caches, dst, src, stream)
+    caches = recall(of_caches, dst, src, integer("dim", dim))
+    target = checks.stream_for(caches, dst, src, stream)
+    content = checks.content_of(caches, target._backend, dst, src)
     to, source = indices.checked(dst_index, src_index, *caches.lengths)
-    single = route_for(caches, target._backend, dst, src, content_of(caches, dst, src))
-    if may_overlap(caches, single, dst, src) and len(to):
-        check_apart(dst, src, to, source, caches.dim)
-    route = block_route(single, caches, len(to))
-    if method is not None:
-        plan = planner.forced(route.plan, method, target._backend.name)
-        route = BlockRoute(single, caches, plan, len(to))
-    return target, route, to, source
+    single = route_for(caches, target._backend, dst, src, content)
+    if len(to) and checks.spans_meet(caches, dst, src):
+        check_apart(caches, dst, src, to, source)
+    return target, block_route(single, caches, len(to)), to, source

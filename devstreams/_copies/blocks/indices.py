@@ -13,8 +13,9 @@ from numpy.typing import NDArray
 
 from devstreams._core.arguments import describe
 from devstreams._core.observer import observers
-from devstreams.backends.base.copies import Integers
+from devstreams.backends.base import Integers
 
+#: A list, a host tensor or an array, of integers.
 IndexLike: TypeAlias = Sequence[int] | torch.Tensor | NDArray[np.integer[Any]]
 
 # Up to here Python's own functions are quicker than numpy's.

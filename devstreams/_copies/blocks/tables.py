@@ -12,7 +12,7 @@ import torch
 from devstreams._core.event import Event
 from devstreams._core.lifetime import hold
 from devstreams._core.stream import Stream
-from devstreams.backends.base.copies import H2D, CopyEngine, Integers
+from devstreams.backends.base import H2D, Integers
 
 # Of each size, a power of two, this many tables are kept. That is 32 MiB at most.
 _KEPT, _LEAST_ENTRIES, _MOST_KEPT_ENTRIES = 4, 1 << 10, 1 << 20
@@ -32,28 +32,28 @@ _lent: set[Table] = set()
 class Table:
     """32-bit indices: all of the destination's, then all of the source's."""
 
-    def __init__(self, engine: CopyEngine, stream: Stream, entries: int) -> None:
-        self._engine = engine
+    def __init__(self, stream: Stream, entries: int) -> None:
+        backend = stream._backend
         with torch.inference_mode(False):  # It outlives the caller's mode.
-            self._pinned = engine.backend.empty_pinned((entries,), torch.int32)
+            self._pinned = backend.empty_pinned((entries,), torch.int32)
         self._array = self._pinned.numpy()
         self._uploaded: torch.Tensor | None = None
         self._busy: Event | None = None
-        self._key: tuple[object, ...] = (engine, stream._key[1], entries)
-        self._mapped = engine.mapped(stream, self._pinned.data_ptr())
+        self._shelf: tuple[object, ...] = (stream.device, entries)
+        self._mapped = backend.copy_engine.mapped(stream, self._pinned.data_ptr())
         # The entries that hold the latest lists.
         self._start = self._end = 0
         self._shares = False
 
     @classmethod
-    def take(cls, engine: CopyEngine, stream: Stream, to: Integers, source: Integers) -> Table:
+    def take(cls, stream: Stream, to: Integers, source: Integers) -> Table:
         """A table of these lists. The caller gives it back once its work is queued."""
         count = len(to)
         # A graph shares nothing, since it is replayed on any stream.
         shares = 2 * count <= _SHORT_ENTRIES and not stream._capturing()
-        table = _open.pop((engine, stream._key), None) if shares else None
+        table = _open.pop(stream._key, None) if shares else None
         if table is None:
-            table = cls._empty(engine, stream, 2 * count)
+            table = cls._empty(stream, 2 * count)
         table._shares = shares
         table._start = start = table._end + -table._end % _LINE_ENTRIES
         table._end = end = start + 2 * count
@@ -61,17 +61,17 @@ class Table:
         return table
 
     @classmethod
-    def _empty(cls, engine: CopyEngine, stream: Stream, least: int) -> Table:
+    def _empty(cls, stream: Stream, least: int) -> Table:
         entries = max(_LEAST_ENTRIES, 1 << (least - 1).bit_length())
-        idle = _idle[engine, stream._key[1], entries]
-        with engine.backend.polling():  # A query or an allocation would break a capture otherwise.
+        idle = _idle[stream.device, entries]
+        with stream._backend.polling():  # A query or an allocation would break a capture otherwise.
             try:
                 table = idle.popleft()
             except IndexError:
-                table = cls(engine, stream, entries)
+                table = cls(stream, entries)
             if table._busy is not None and not table._busy._done():
                 idle.appendleft(table)
-                table = cls(engine, stream, entries)
+                table = cls(stream, entries)
         _lent.add(table)
         table._end = 0
         return table
@@ -85,18 +85,22 @@ class Table:
         if self._uploaded is None:
             self._uploaded = torch.empty_like(self._pinned, device=stream.device)
         lists, nbytes = self._pinned.data_ptr() + 4 * self._start, 4 * (self._end - self._start)
-        self._engine.linear(stream, H2D, self._uploaded.data_ptr(), lists, nbytes)
+        if not stream._backend.copy_engine.linear(
+            stream, H2D, self._uploaded.data_ptr(), lists, nbytes
+        ):
+            part = self._pinned[self._start : self._end]
+            self._uploaded[: len(part)].copy_(part, non_blocking=True)
         return self._uploaded
 
     def give_back(self, stream: Stream) -> None:
         if (
             self._shares
             and self._end + _SHORT_ENTRIES <= _LEAST_ENTRIES
-            and _open.setdefault((self._engine, stream._key), self) is self
+            and _open.setdefault(stream._key, self) is self
         ):
             return
-        self._busy = busy = stream._backend.event_class._after(stream, self._busy)
-        idle = _idle[self._key]
+        self._busy = busy = stream._mark(self._busy)
+        idle = _idle[self._shelf]
         if busy._captured:
             return
         if len(idle) < _KEPT and len(self._array) <= _MOST_KEPT_ENTRIES:

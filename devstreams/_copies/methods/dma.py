@@ -7,30 +7,29 @@ from typing import TypeAlias
 
 import numpy as np
 
-from devstreams._copies.layout import Axis, addresses
 from devstreams._copies.planner import Plan, pitched_axis
 from devstreams._core.stream import Stream
-from devstreams.backends.base.copies import CopyEngine, Integers
+from devstreams._core.strides import Axis, addresses
+from devstreams.backends.base import Backend, CopyEngine, Integers
 
 #: Queues a plan's layout at two addresses, the destination's first. False if the driver refuses.
 Send: TypeAlias = Callable[[Stream, int, int], bool]
 
 
-def contiguous(engine: CopyEngine, plan: Plan) -> Send:
+def contiguous(backend: Backend, plan: Plan) -> Send:
+    engine = backend.copy_engine
     (width, axes), kind, linear = plan.layout, plan.kind, engine.linear
 
     def send(stream: Stream, dst: int, src: int) -> bool:
-        if axes:
-            for to, source in addresses(axes, dst, src):
-                linear(stream, kind, to, source, width)
-        else:
-            linear(stream, kind, dst, src, width)
-        return True
+        if not axes:
+            return linear(stream, kind, dst, src, width)
+        return all(linear(stream, kind, *row, width) for row in addresses(axes, dst, src))
 
     return send
 
 
-def pitched(engine: CopyEngine, plan: Plan) -> Send:
+def pitched(backend: Backend, plan: Plan) -> Send:
+    engine = backend.copy_engine
     (width, axes), kind, limits, call = plan.layout, plan.kind, engine.limits, engine.pitched
     axis = pitched_axis(plan.layout, limits)
     assert axis is not None
@@ -55,7 +54,8 @@ def pitched(engine: CopyEngine, plan: Plan) -> Send:
     )
 
 
-def batched(engine: CopyEngine, plan: Plan) -> Send:
+def batched(backend: Backend, plan: Plan) -> Send:
+    engine = backend.copy_engine
     width, axes = plan.layout
 
     def send(stream: Stream, dst: int, src: int) -> bool:

@@ -2,23 +2,19 @@
 
 from __future__ import annotations
 
-import functools
 import logging
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from devstreams._copies.costs import KERNEL_AXES, kernel_programs
-from devstreams._copies.layout import WIDEST_WORD, Axis, Layout, addresses, span
 from devstreams._copies.methods.dma import Send
 from devstreams._copies.planner import MOST_WORDS, Plan
 from devstreams._core.stream import Stream
-from devstreams.backends.base.copies import D2D, D2H, H2D, CopyEngine
+from devstreams._core.strides import WIDEST_WORD, Axis, Layout, addresses, span
+from devstreams.backends.base import D2D, D2H, H2D, Backend, LoadedBinary
 
-if TYPE_CHECKING:
-    from devstreams.backends.base.kernels import Function
-
-# 16 warps are within a block's limit of 1,024 threads where a warp has 64.
+# 16 warps are within a program's limit of 1,024 threads where a warp has 64.
 _WARPS = 16
 _STEP = 2048
 # A copy this brief waits on the link's latency, and is over before it slows other kernels.
@@ -27,11 +23,11 @@ _BRIEF_STEPS, _BRIEF_GRID = 32, 16
 _PAGE = 4096
 
 _log = logging.getLogger("devstreams")
-_functions: dict[tuple[CopyEngine, int, int], Function | None] = {}
+_functions: dict[tuple[Backend, int, int], LoadedBinary | None] = {}
 _compiling = threading.Lock()
 
 
-class _Launch(NamedTuple):
+class _Launches(NamedTuple):
     """The launches for a layout: one at each position along `looped`."""
 
     looped: tuple[Axis, ...]
@@ -40,7 +36,7 @@ class _Launch(NamedTuple):
     #: Those that follow the count of words.
     arguments: tuple[int, ...]
 
-    def queue(self, function: Function, stream: Stream, words: int, *pointers: int) -> None:
+    def queue(self, function: LoadedBinary, stream: Stream, words: int, *pointers: int) -> None:
         dst, src, dst_table, src_table = pointers
         steps = -(-words // _STEP)
         most = self.most_programs if steps > _BRIEF_STEPS else max(self.most_programs, _BRIEF_GRID)
@@ -50,7 +46,7 @@ class _Launch(NamedTuple):
             function.launch(stream, grid, values)
 
 
-def _compiled(engine: CopyEngine, index: int, word: int) -> Function | None:
+def _compiled(backend: Backend, index: int, word: int) -> LoadedBinary | None:
     try:
         from devstreams._copies.methods.triton_source import copy_words
         from devstreams.kernels._compile.compiler import compile_function
@@ -60,12 +56,12 @@ def _compiled(engine: CopyEngine, index: int, word: int) -> Function | None:
         signature.update(dst=pointer, src=pointer, dst_table="*i32", src_table="*i32")
         for axis in range(KERNEL_AXES):
             signature[f"dst{axis}"] = signature[f"src{axis}"] = "i64"
-        lanes = 2 if word == WIDEST_WORD else 1
+        elements = 2 if word == WIDEST_WORD else 1
         return compile_function(
             copy_words,
-            engine.backend.devices[index],
+            backend.devices[index],
             signature=signature,
-            constants={"LANES": lanes, "STEP": _STEP, "FENCE": engine.fence},
+            constants={"ELEMENTS": elements, "STEP": _STEP, "FENCE": backend.copy_engine.fence},
             num_warps=_WARPS,
         )
     except Exception as error:  # Whatever went wrong, another method gives the same bytes.
@@ -73,8 +69,7 @@ def _compiled(engine: CopyEngine, index: int, word: int) -> Function | None:
         return None
 
 
-@functools.lru_cache(maxsize=1024)
-def _launch(layout: Layout, kind: int, word: int, *, indexed: bool = False) -> _Launch:
+def _launch(layout: Layout, kind: int, word: int, *, indexed: bool = False) -> _Launches:
     """With `indexed`, the first axis is the one that the tables index."""
     first, rest = layout.axes[:indexed], layout.axes[indexed:]
     extra = max(0, len(layout.axes) - KERNEL_AXES)
@@ -84,29 +79,29 @@ def _launch(layout: Layout, kind: int, word: int, *, indexed: bool = False) -> _
         arguments += (axis.length, axis.dst // word, axis.src // word)[position == 0 :]
     programs = kernel_programs(kind, word, layout.width if indexed else 0)
     words = Layout(layout.width, axes).nbytes // word
-    return _Launch(rest[:extra], words, programs, tuple(arguments))
+    return _Launches(rest[:extra], words, programs, tuple(arguments))
 
 
-def _mapped(engine: CopyEngine, stream: Stream, address: int, reach: int) -> int | None:
+def _mapped(backend: Backend, stream: Stream, address: int, reach: int) -> int | None:
     # Torch calls a storage pinned if its first byte is, and a kernel faults on any that is not.
-    first = engine.mapped(stream, address)
+    first = backend.copy_engine.mapped(stream, address)
     if first is None or address % _PAGE + reach < _PAGE:
         return first
-    return first if engine.mapped(stream, address + reach) == first + reach else None
+    return first if backend.copy_engine.mapped(stream, address + reach) == first + reach else None
 
 
 def _locate(
-    engine: CopyEngine, stream: Stream, plan: Plan, dst: int, src: int, spans: Sequence[int]
-) -> tuple[Function, int, int] | None:
+    backend: Backend, stream: Stream, plan: Plan, dst: int, src: int, spans: Sequence[int]
+) -> tuple[LoadedBinary, int, int] | None:
     """The kernel, and the two addresses as it sees them."""
-    key = engine, stream._key[1], plan.word
+    key = backend, stream.device_index, plan.word
     if key not in _functions:
         with _compiling:
             if key not in _functions:
                 _functions[key] = _compiled(*key)
     function = _functions[key]
-    to = dst if plan.kind in (H2D, D2D) else _mapped(engine, stream, dst, spans[0] - 1)
-    source = src if plan.kind in (D2H, D2D) else _mapped(engine, stream, src, spans[1] - 1)
+    to = dst if plan.kind in (H2D, D2D) else _mapped(backend, stream, dst, spans[0] - 1)
+    source = src if plan.kind in (D2H, D2D) else _mapped(backend, stream, src, spans[1] - 1)
     return None if function is None or to is None or source is None else (function, to, source)
 
 
@@ -127,13 +122,13 @@ def _parts(layout: Layout, most: int, dst: int, src: int) -> Iterator[tuple[Layo
             yield from _parts(part, most, dst + start * dst_stride, src + start * src_stride)
 
 
-def kernel(engine: CopyEngine, plan: Plan) -> Send:
+def kernel(backend: Backend, plan: Plan) -> Send:
     layout, kind, word = plan.layout, plan.kind, plan.word
     spans = [span(layout.shape, layout.strides(of_src=side)) for side in (False, True)]
     whole = _launch(layout, kind, word)
 
     def send(stream: Stream, dst: int, src: int) -> bool:
-        located = _locate(engine, stream, plan, dst, src, spans)
+        located = _locate(backend, stream, plan, dst, src, spans)
         if located is None:
             return False
         function, dst, src = located
@@ -149,7 +144,7 @@ def kernel(engine: CopyEngine, plan: Plan) -> Send:
 
 
 def indexed_kernel(
-    engine: CopyEngine, plan: Plan, steps: Sequence[int], spans: Sequence[int]
+    backend: Backend, plan: Plan, steps: Sequence[int], spans: Sequence[int]
 ) -> Callable[[Stream, int, int, int, int], bool]:
     """For blocks of at most `MOST_WORDS` words, in two caches with these strides and spans.
 
@@ -160,7 +155,7 @@ def indexed_kernel(
     most = MOST_WORDS // one.words
 
     def send(stream: Stream, dst: int, src: int, table: int, count: int) -> bool:
-        located = _locate(engine, stream, plan, dst, src, spans)
+        located = _locate(backend, stream, plan, dst, src, spans)
         if located is None:
             return False
         function, dst, src = located

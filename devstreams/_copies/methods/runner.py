@@ -1,215 +1,119 @@
-"""Runs a plan: tries its methods in order until the driver takes one."""
+"""`Route`: runs a plan, by trying its methods in order until the driver takes one."""
 
 from __future__ import annotations
 
-import contextlib
-import functools
-import math
+import copy
 from collections.abc import Callable
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import torch
+from typing_extensions import Self
 
 from devstreams._copies import planner
-from devstreams._copies.geometry import geometry
-from devstreams._copies.layout import WIDEST_WORD, link_layout, packing
-from devstreams._copies.methods import dma, staging
+from devstreams._copies.methods import dma, operators
 from devstreams._copies.methods.kernel import kernel
-from devstreams._copies.methods.views import as_words, pieces
-from devstreams._copies.planner import Content, Plan, raw_plan
+from devstreams._copies.methods.views import as_words
+from devstreams._copies.planner import Content, Plan
 from devstreams._core.errors import DevStreamsError
-from devstreams._core.stream import Stream
-from devstreams._core.waiting import check_host_wait
-from devstreams.backends.base.copies import D2D, D2H, H2D, H2H, CopyEngine
+from devstreams._core.stream import Stream, check_host_wait
+from devstreams._core.strides import WIDEST_WORD, Layout
+from devstreams.backends.base import D2D, D2H, H2D, Backend
 
-#: Does a copy on a stream, given the destination and the source.
-Work: TypeAlias = Callable[[Stream, torch.Tensor, torch.Tensor], None]
+#: Queues a copy, given the stream, the destination and the source. False if the driver refuses.
+Method: TypeAlias = Callable[..., bool]
 
-_RAW = {
+#: From here on, wider elements save torch's operators more time than the views take to make.
+WIDEN_BYTES = 4 << 20
+
+_BY_ADDRESS = {
     "contiguous": dma.contiguous,
     "pitched": dma.pitched,
     "batched": dma.batched,
     "kernel": kernel,
 }
 
-# The most device memory that a bounce takes.
-_BOUNCE_BYTES = 64 << 20
-# From here on, wider elements save torch's operators more time than the views take to make.
-WIDEN_BYTES = 4 << 20
 
-_ALREADY = contextlib.nullcontext()
+class Route:
+    """A plan on one backend. Without an `itemsize`, the tensors only say where it starts."""
 
+    def __init__(
+        self, backend: Backend, plan: Plan, itemsize: int | None, copy_part: operators.CopyPart
+    ) -> None:
+        self.backend, self._itemsize, self.copy_part = backend, itemsize, copy_part
+        self._follow(plan)
 
-def selected(stream: Stream) -> contextlib.AbstractContextManager[object]:
-    """A block in which torch's operators run on `stream`. The host's run on no stream."""
-    return _ALREADY if stream._key[1] < 0 or stream._get(-1) == stream._key else stream
+    def _follow(self, plan: Plan) -> None:
+        self.plan, self.blocking = plan, plan.blocking
+        self.tracked = plan.content is Content.TRACKED
+        self._names = plan.methods if plan.layout.width or self.tracked else ()
+        self._methods: dict[str, Method] = {}
 
+    def _with(self, plan: Plan) -> Self:
+        route = copy.copy(self)
+        route._follow(plan)
+        return route
 
-def wait_for(stream: Stream) -> None:
-    """Waits before the host touches memory. Observers are not told, since it is no promise."""
-    captured = stream._capturing()
-    if captured or stream._get(-1) != stream._key:
-        check_host_wait(stream, None, captured)
-    stream._drain(math.inf)
+    def insisting_on(self, method: object) -> Self:
+        """With only the method that the user asked for."""
+        return self._with(planner.forced(self.plan, method, self.backend.name))
 
+    def emptied(self) -> Self:
+        """One that moves nothing."""
+        return self._with(self.plan._replace(layout=Layout(0)))
 
-def refused(stream: Stream, methods: tuple[str, ...]) -> DevStreamsError:
-    names = " or ".join(map(repr, methods))
-    return DevStreamsError(f"the {stream._backend.name} backend refused {names} on {stream!r}")
-
-
-def is_queued(engine: CopyEngine, plan: Plan) -> bool:
-    """Whether `copy_` is asked not to wait for the end."""
-    direct = plan.kind == H2D and plan.content is Content.BYTES and engine.limits.pageable
-    return direct or plan.kind == D2D
-
-
-@functools.lru_cache(maxsize=1024)
-def sender(engine: CopyEngine, plan: Plan) -> dma.Send | None:
-    """The plan's first method, if that needs only addresses."""
-    raw = _RAW.get(plan.methods[0])
-    return raw(engine, plan) if raw and plan.layout.width else None
-
-
-@functools.lru_cache(maxsize=1024)
-def bind(engine: CopyEngine, plan: Plan, itemsize: int | None) -> Work:
-    """Without an `itemsize`, the tensors will only say where the plan's layout starts."""
-    name, waits, send = plan.methods[0], plan.blocks, sender(engine, plan)
-    word = _word(engine, plan, itemsize)
-    queued, arrives = is_queued(engine, plan), waits and plan.kind == D2H
-    as_it_is = name == "torch" and plan.content is Content.BYTES and not word
-
-    def work(stream: Stream, dst: torch.Tensor, src: torch.Tensor) -> None:
-        if waits:
-            wait_for(stream)
-        if send is not None:
-            if send(stream, dst.data_ptr(), src.data_ptr()):
-                return wait_for(stream) if arrives else None
-        elif as_it_is and stream._get(-1) == stream._key:
-            dst.copy_(src, queued)
-            return
-        else:
-            to, source = as_words(plan.layout, word, dst, src) if word else (dst, src)
-            with selected(stream):
-                if name == "torch":
-                    return _torch(plan, to, source, queued)
-                if (_staged if name == "staged" else _bounced)(engine, stream, plan, to, source):
+    def run(self, stream: Stream, dst: torch.Tensor, src: torch.Tensor, *indices: Any) -> None:
+        for name in self._names:
+            method = self._methods.get(name) or self._methods.setdefault(name, self.bind(name))
+            if name not in self.plan.waiting:
+                if method(stream, dst, src, *indices):
                     return
-        if len(plan.methods) == 1:
-            raise refused(stream, plan.methods)
-        bind(engine, plan._replace(methods=plan.methods[1:]), itemsize)(stream, dst, src)
-        if waits:
-            wait_for(stream)  # Only the first method's memory is held.
+                continue
+            if not self.blocking:  # Otherwise the caller has asked.
+                check_host_wait(stream, None, stream._capturing())
+            stream._drain()
+            if method(stream, dst, src, *indices):
+                if self.plan.kind == D2H and name not in ("torch", "staged"):
+                    stream._drain()  # A driver does not promise to be done with pageable memory.
+                return
+        if self._names:
+            names = " or ".join(map(repr, self._names))
+            raise DevStreamsError(f"the {self.backend.name} backend refused {names} on {stream!r}")
 
-    return work
+    def sender(self, name: str) -> dma.Send | None:
+        """The method of this name, if it needs only addresses."""
+        if name == "contiguous" and self.plan.kind not in self.backend.copy_engine.limits.linear:
+            return None
+        make = _BY_ADDRESS.get(name)
+        return None if make is None else make(self.backend, self.plan)
 
+    def bind(self, name: str) -> Method:
+        plan = self.plan
+        if (send := self.sender(name)) is not None:
+            return lambda stream, dst, src: send(stream, dst.data_ptr(), src.data_ptr())
+        word = None if name == "contiguous" else self._word()
+        direct = plan.content is Content.BYTES and self.backend.copy_engine.limits.pageable
+        queued = plan.kind == D2D or (plan.kind == H2D and direct)
+        buffered = {"bounced": operators.bounced, "staged": operators.staged}.get(name)
 
-def _word(engine: CopyEngine, plan: Plan, itemsize: int | None) -> int | None:
-    """The size of the integers in which torch's operators move the bytes, if not as they are."""
-    if itemsize is None:
-        return plan.word if engine.limits.operators else 1
-    if not engine.limits.operators or plan.content is not Content.BYTES or plan.word <= itemsize:
-        return None
-    # The host's operators are quick on wide rows already, and share out work by the element.
-    helps = itemsize < 4 if plan.kind == D2D else plan.layout.width <= 4 * WIDEST_WORD
-    return plan.word if helps and plan.layout.nbytes >= WIDEN_BYTES else None
+        def method(stream: Stream, dst: torch.Tensor, src: torch.Tensor) -> bool:
+            if word:
+                dst, src = as_words(plan.layout, word, dst, src)
+            with operators.selected(stream):
+                if buffered is not None:
+                    return buffered(plan, self.copy_part, stream, dst, src)
+                if name == "contiguous":
+                    return operators.by_rows(plan, dst, src)
+                return operators.with_copy(plan, dst, src, queued)
 
+        return method
 
-def _torch(plan: Plan, dst: torch.Tensor, src: torch.Tensor, queued: bool) -> None:
-    if plan.content is not Content.BYTES and plan.kind != H2H:
-        # One vendor's `copy_` ignores these lazy flags in several combinations.
-        if dst.is_conj():
-            dst, src = dst.conj(), src.conj()
-        if dst.is_neg():
-            dst, src = torch._neg_view(dst), torch._neg_view(src)
-        src = src.resolve_conj().resolve_neg()
-    if plan.kind == D2D and dst.dtype != src.dtype and dst.device != src.device:
-        src = src.to(dst.dtype)  # One vendor's `copy_` would convert before the source is ready.
-    dst.copy_(src, non_blocking=queued)
-
-
-def _sides(dst: torch.Tensor, src: torch.Tensor, upload: bool) -> tuple[torch.Tensor, torch.Tensor]:
-    """The host's tensor and the device's, in one shape."""
-    if src.shape != dst.shape:
-        src = src.expand_as(dst)
-    return (src, dst) if upload else (dst, src)
-
-
-def _bounced(
-    engine: CopyEngine, stream: Stream, plan: Plan, dst: torch.Tensor, src: torch.Tensor
-) -> bool:
-    """Crosses the link in the host's order, and rearranges or converts on the device."""
-    upload = plan.kind == H2D
-    host, device = _sides(dst, src, upload)
-    size = host.itemsize
-    cover = max(1, plan.cover // size)
-    for there, here in pieces(host, device, _BOUNCE_BYTES // size, cover):
-        packed = packing(there.shape, there.stride(), cover)
-        # Made on the stream, so that it can be freed while the work is queued.
-        buffer = torch.empty(packed.size, dtype=host.dtype, device=device.device)
-        view = buffer.as_strided(there.shape, packed.strides)
-        view = view.conj() if host.is_conj() else view
-        ends = there.data_ptr(), buffer.data_ptr()
-        alignment = math.gcd(WIDEST_WORD, *ends)
-        layout = link_layout(packed, size, upload=upload)
-        cross = bind(engine, raw_plan(layout, plan.kind, alignment, engine.limits), None)
-        if upload:
-            cross(stream, buffer, there)
-            here.copy_(view)
-        else:
-            view.copy_(here)
-            cross(stream, there, buffer)
-    return True
-
-
-@functools.lru_cache(maxsize=256)
-def _staging(
-    engine: CopyEngine,
-    upload: bool,
-    shape: tuple[int, ...],
-    host_strides: tuple[int, ...],
-    strides: tuple[int, ...],
-    dtype: torch.dtype,
-    device: torch.device,
-    conjugate: bool,
-    alignment: int,
-) -> tuple[tuple[int, ...], tuple[int, ...], Work]:
-    """A piece's shape and strides in its buffer, and the copy between that and the device."""
-    # A broadcast element is staged once.
-    once = tuple(length if step else 1 for length, step in zip(shape, host_strides, strict=True))
-    packed = packing(once, host_strides).strides
-    here, there = (shape, strides, dtype, device), (once, packed, dtype, torch.device("cpu"))
-    link = geometry(*here, *there) if upload else geometry(*there, *here)
-    content = Content.CONVERTED if conjugate else Content.BYTES
-    plan = planner.plan(link.layout, link.kind, alignment, content, engine.limits, reachable=True)
-    if plan.blocks:
-        plan = plan._replace(methods=("torch",))
-    return once, packed, bind(engine, plan, dtype.itemsize)
-
-
-def _staged(
-    engine: CopyEngine, stream: Stream, plan: Plan, dst: torch.Tensor, src: torch.Tensor
-) -> bool:
-    """The buffers have the device's dtype, so the host converts, as it does in `copy_`."""
-    upload = plan.kind == H2D
-    host, device = _sides(dst, src, upload)
-    dtype, conjugate = device.dtype, device.is_conj()
-
-    def steps(slot: staging.Slot, piece: tuple[torch.Tensor, torch.Tensor]) -> staging.Steps:
-        there, here = piece
-        strides = there.stride()
-        offsets = here.data_ptr() | int(here.storage_offset()) * dtype.itemsize | WIDEST_WORD
-        shape, packed, cross = _staging(
-            engine, upload, here.shape, strides, here.stride(), dtype, here.device, conjugate,
-            offsets & -offsets,
-        )  # fmt: skip
-        if 0 in strides:
-            there = there.as_strided(shape, strides)
-        pinned = slot.view(dtype, shape, packed)
-        if upload:
-            return lambda: pinned.copy_(there), lambda: cross(stream, here, pinned)
-        return lambda: there.copy_(pinned), lambda: cross(stream, pinned, here)
-
-    most = staging.piece_bytes(device.nbytes) // dtype.itemsize
-    cut = ((host, device),) if device.numel() <= most else pieces(host, device, most)
-    return staging.pipeline(stream, cut, steps, upload=upload)
+    def _word(self) -> int | None:
+        """The size of the integers in which torch's operators move bytes, if not as they are."""
+        plan, itemsize, exact = self.plan, self._itemsize, self.backend.copy_engine.limits.operators
+        if itemsize is None:
+            return plan.word if exact else 1
+        if not exact or plan.content is not Content.BYTES or plan.word <= itemsize:
+            return None
+        # The host's operators are quick on wide rows already, and share out work by the element.
+        helps = itemsize < 4 if plan.kind == D2D else plan.layout.width <= 4 * WIDEST_WORD
+        return plan.word if helps and plan.layout.nbytes >= WIDEN_BYTES else None

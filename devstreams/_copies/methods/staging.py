@@ -8,7 +8,6 @@ from __future__ import annotations
 import collections
 import functools
 import itertools
-import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import TypeAlias, TypeVar
@@ -18,7 +17,7 @@ import torch
 from devstreams._copies.planner import SLOT_BYTES
 from devstreams._core.event import Event
 from devstreams._core.stream import Stream
-from devstreams.backends.base.backend import Backend
+from devstreams.backends.base import Backend
 
 T = TypeVar("T")
 
@@ -44,7 +43,7 @@ class Slot:
 
     def wait(self) -> None:
         if self.busy is not None:
-            self.busy._block(math.inf)
+            self.busy._block()
             self.spare, self.busy = self.busy, None
 
     def view(
@@ -111,7 +110,7 @@ def _rotate(
         try:
             on_stream()
         finally:  # Ctrl-C may come when a transfer has just been queued.
-            slot.busy = slot.backend.event_class._after(stream, slot.spare)
+            slot.busy = stream._mark(slot.spare)
         if not upload:
             arriving.append((slot, on_host))
     for slot, on_host in arriving:

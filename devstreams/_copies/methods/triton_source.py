@@ -38,11 +38,11 @@ def copy_words(
     length3,
     dst3,
     src3,
-    LANES: tl.constexpr,
+    ELEMENTS: tl.constexpr,
     STEP: tl.constexpr,
     FENCE: tl.constexpr,
 ):
-    """Copies `total` words of `LANES` elements each. Widths and strides are in words.
+    """Copies `total` words of `ELEMENTS` elements each. Widths and strides are in words.
 
     Words are numbered straight through the rows, so a step is as large for narrow rows as for
     wide ones. The numbers have 32 bits, which divide several times faster than 64.
@@ -66,9 +66,9 @@ def copy_words(
             dst_row = tl.load(dst_table + dst_row, inside)
         to += dst_row.to(tl.int64) * dst0
         source += src_row.to(tl.int64) * src0
-        lanes = tl.arange(0, LANES)[None, :]
-        values = tl.load(src + source[:, None] * LANES + lanes, inside[:, None])
+        elements = tl.arange(0, ELEMENTS)[None, :]
+        values = tl.load(src + source[:, None] * ELEMENTS + elements, inside[:, None])
         if FENCE != "":  # noqa: SIM102 - Only this test is made at compile time.
             if paced != 0:
                 tl.inline_asm_elementwise(FENCE, "=r", [], tl.int32, is_pure=False, pack=1)
-        tl.store(dst + to[:, None] * LANES + lanes, values, inside[:, None])
+        tl.store(dst + to[:, None] * ELEMENTS + elements, values, inside[:, None])

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 
 import torch
 
-from devstreams._copies.layout import Layout, packing
+from devstreams._copies.packing import packing
+from devstreams._core.strides import Layout
 
 # Torch has no integer of 16 bytes, but copies a complex number's bits as they are.
 WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}

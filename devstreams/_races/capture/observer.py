@@ -8,20 +8,23 @@ from typing import Any
 
 import torch
 
-from devstreams._core.observer import Observer, Selection
+from devstreams._core import private
+from devstreams._core.containers import PLAIN, has_own_memory
+from devstreams._core.observer import Observer, Views
 from devstreams._core.stream import Stream, as_stream
+from devstreams._races.capture.python_calls import CallWatch
 from devstreams._races.model.backward import in_backward
-from devstreams._races.model.checker import PLAIN, Checker
+from devstreams._races.model.checker import Checker
 from devstreams._races.model.memory import Role
 from devstreams._races.model.order import Lane, Step, reach
 from devstreams._races.model.sites import UNKNOWN, Site
 
 
-class CallObserver(Observer):
-    def __init__(self, checker: Checker) -> None:
+class CallObserver(Observer[Stream]):
+    def __init__(self, checker: Checker, calls: CallWatch) -> None:
         self._checker = checker
         self._lanes = checker.lanes
-        self._watch_torch()
+        self._watch_torch(calls)
 
     def _lane(self, stream: Stream) -> Lane:
         return self._checker.lane(self._lanes.of(stream))
@@ -33,8 +36,8 @@ class CallObserver(Observer):
         self,
         stream: Stream,
         name: str,
-        reads: Sequence[torch.Tensor | Selection],
-        writes: Sequence[torch.Tensor | Selection],
+        reads: Views,
+        writes: Views,
     ) -> None:
         thread = self._lanes.thread
         thread.hidden += 1
@@ -56,25 +59,24 @@ class CallObserver(Observer):
             return
         # A copy between two devices is torch's, which puts a barrier on each side of it.
         peers = {
-            self._lanes.current(use.block.place)
+            self._lanes.current(use.allocation.place)
             for use in uses
-            if not use.block.place.is_cpu and use.block.place.device != place.device
+            if not use.allocation.place.is_cpu and use.allocation.place.device != place.device
         }
         for peer in peers:
             lane.follow(peer.now())
             checker.autograd.bridged(lane, peer)
         for use in uses:
-            if use.block.place.is_cpu and not place.is_cpu:
-                checker.give_to_accelerator(use.block)
-            elif use.block.role is Role.RESULT:
-                use.block.role = Role.DEVICE
+            if use.allocation.place.is_cpu and not place.is_cpu:
+                checker.give_to_accelerator(use.allocation)
+            elif use.allocation.role is Role.RESULT:
+                use.allocation.role = Role.DEVICE
             checker.check(use, step)
         for use in uses:
-            block = use.block
-            block.guard(lane)
+            allocation = use.allocation
             # No device can reach pageable memory, so the call is done with it when it returns.
-            if place.is_cpu or not block.place.is_cpu or place.backend.is_pinned(use.tensor):
-                block.note(use.footprint, use.writes, lane, step)
+            if place.is_cpu or not allocation.place.is_cpu or place.backend.is_pinned(use.tensor):
+                allocation.note(use.region, use.writes, lane, step)
         for peer in peers:
             peer.follow(lane.now())
 
@@ -84,39 +86,37 @@ class CallObserver(Observer):
         with self._checker:  # A copy that autograd tracks has made its nodes by now.
             self._checker.autograd.forward(self._lane(stream))
 
-    def recorded(self, stream: Stream, point: object) -> None:
+    def recorded(self, stream: Stream, event: torch.Event) -> None:
         with self._checker:
             lane = self._lane(stream)
-            self._lanes.record(self._lanes.key(point), lane)
+            self._lanes.record(self._lanes.key(event), lane)
 
-    def waited(self, stream: Stream, point: object) -> None:
+    def waited(self, stream: Stream, event: torch.Event) -> None:
         with self._checker:
             lane = self._lane(stream)
-            self._lanes.wait(self._lanes.key(point), lane)
+            self._lanes.wait(self._lanes.key(event), lane)
 
     def followed(self, stream: Stream, other: Stream) -> None:
         with self._checker:
             self._lane(stream).follow(self._lane(other).now())
 
-    def reached(self, point: object) -> None:
+    def reached(self, awaited: Stream | torch.Event) -> None:
         with self._checker:
-            if isinstance(point, Stream):
-                self._lanes.lane_done(self._lane(point))
+            if isinstance(awaited, Stream):
+                self._lanes.lane_done(self._lane(awaited))
             else:
-                self._lanes.event_done(self._lanes.key(point))
-
-    def synchronized(self, device: torch.device) -> None:
-        self._lanes.device_done(device)
+                self._lanes.event_done(self._lanes.key(awaited))
 
     def protected(self, stream: Stream, tensors: Sequence[torch.Tensor]) -> None:
         with self._checker:
             for use in self._checker.uses(tensors, False):
-                use.block.guard(self._lane(stream))
+                use.allocation.guard(self._lane(stream))
 
     # Torch's own calls
 
-    def _watch_torch(self) -> None:
-        calls = self._lanes.calls
+    def _watch_torch(self, calls: CallWatch) -> None:
+        autograd = self._checker.autograd
+        calls.function(private.checker.run_backward, start=autograd.start, end=autograd.end)
         calls.before["numpy"] = lambda tensor, _: self._read(tensor, "Tensor.numpy")
         calls.before["tolist"] = lambda tensor, _: self._read(tensor, "Tensor.tolist")
         calls.before["cpu"] = self._moving_to_host
@@ -147,7 +147,7 @@ class CallObserver(Observer):
         """The host reads a tensor. For device memory, it first waits for the current stream."""
         if not isinstance(tensor, torch.Tensor) or not self._is_listening():
             return
-        if not torch._C._has_storage(tensor) and tensor.layout is torch.strided:
+        if not has_own_memory(tensor) and tensor.layout is torch.strided:
             return  # A wrapper of `torch.func`.
         with self._checker:
             self._judge_read(tensor, name, host_too, device_too)
@@ -157,11 +157,11 @@ class CallObserver(Observer):
     ) -> None:
         checker = self._checker
         for use in checker.uses([tensor], False):
-            on_device = use.block.role is Role.DEVICE
+            on_device = use.allocation.role is Role.DEVICE
             if not (device_too if on_device else host_too):
                 continue
             if on_device:
-                step = checker.step(use.block.place, name, self._site(), [use])
+                step = checker.step(use.allocation.place, name, self._site(), [use])
             else:
                 step = Step(None, 0, name, self._site())
             if step is not None:
@@ -183,13 +183,15 @@ class CallObserver(Observer):
         checker = self._checker
         with checker:
             if isinstance(subject, torch.Tensor):
-                if torch._C._has_storage(subject):
-                    checker.uses([subject], False)  # If it has moved, its old block is dropped.
+                if has_own_memory(subject):
+                    checker.uses([subject], False)  # If it has moved, its old memory is dropped.
                 return
             storage = subject
             if checker.heap.find(storage) or not storage.nbytes():
                 return
-            block = checker.heap.add(storage)
-            step = block and checker.step(block.place, "UntypedStorage.resize_", self._site(), ())
-            if block and step:
-                checker.allocated(block, step, filled=False)
+            allocation = checker.heap.add(storage)
+            step = allocation and checker.step(
+                allocation.place, "UntypedStorage.resize_", self._site(), ()
+            )
+            if allocation and step:
+                checker.allocated(allocation, step, filled=False)

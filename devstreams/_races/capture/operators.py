@@ -7,29 +7,31 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from devstreams._core import private
+from devstreams._core.containers import PLAIN
 from devstreams._core.eager import eager
 from devstreams._core.stream import as_stream
-from devstreams._races.capture.calls import MONITORING
-from devstreams._races.capture.plans import COMPOSITE, Kind, Plan
-from devstreams._races.capture.work import Work
-from devstreams._races.model.checker import PLAIN, Checker
+from devstreams._races.capture.effects import Effects, Kind
+from devstreams._races.capture.judging import OperatorCall
+from devstreams._races.capture.python_calls import MONITORING, CallWatch
+from devstreams._races.model.checker import Checker
 
-_private: Any = torch._C
-_plans: dict[int, Plan] = {}  # By id, because an operator hashes in Python.
+_native = private.checker
+_effects: dict[int, Effects] = {}  # By id, because an operator hashes in Python.
 _NO_KEYWORDS: Mapping[str, Any] = {}
 _NOTHING, _WORK = Kind.NOTHING, Kind.WORK
 
 
-class OperatorMode(TorchDispatchMode):
+class OperatorMode(_native.DispatchMode):  # type: ignore[misc, name-defined]
     supports_higher_order_operators = True
 
-    def __init__(self, checker: Checker) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+    def __init__(self, checker: Checker, calls: CallWatch) -> None:
+        super().__init__()
         #: None once the check is over. A thread may have the mode for a little longer.
         self.checker: Checker | None = checker
         self.thread = checker.lanes.thread
+        self._calls = calls
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -42,14 +44,14 @@ class OperatorMode(TorchDispatchMode):
     # `with mode:` also saves and restores process-wide flags, which two threads would garble.
 
     def push_here(self) -> None:
-        _private._push_on_torch_dispatch_stack(self)
+        _native.push_mode(self)
 
     def pop_here(self) -> bool:
         """Takes the mode off this thread, unless another is on top of it."""
-        depth = _private._len_torch_dispatch_stack()
-        if not depth or _private._get_dispatch_stack_at(depth - 1) is not self:
+        depth = _native.mode_count()
+        if not depth or _native.mode_at(depth - 1) is not self:
             return False
-        _private._pop_torch_dispatch_stack(None)
+        _native.pop_mode(None)
         return True
 
     @eager
@@ -57,43 +59,43 @@ class OperatorMode(TorchDispatchMode):
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or _NO_KEYWORDS
-        plan = _plans.get(id(func)) or _plans.setdefault(id(func), Plan(func))
+        effects = _effects.get(id(func)) or _effects.setdefault(id(func), Effects(func))
         checker = self.checker
-        if plan.kind is _NOTHING or checker is None or self.thread.hidden:
-            return plan.run(*args, **kwargs)
-        if plan.kind is not _WORK:
-            return self._other(checker, plan, args, kwargs)
+        if effects.kind is _NOTHING or checker is None or self.thread.hidden:
+            return effects.run(*args, **kwargs)
+        if effects.kind is not _WORK:
+            return self._other(checker, effects, args, kwargs)
         # A profile function would hear of each call that the checker makes. Putting it back also
         # undoes its removal by Python, which follows any exception that it raises.
         profile = self.thread.profile
         if profile is None and MONITORING is None:  # One of autograd's threads, which never end.
-            profile = self.thread.profile = checker.lanes.calls.profile
+            profile = self.thread.profile = self._calls.profile
         if profile is not None:
             sys.setprofile(None)
         try:
             site = checker.lanes.sites.here()
-            work = site and Work(checker, plan, site, args, kwargs)
-            result = plan.run(*args, **kwargs)
-            if work:
-                work.finish(result)
+            call = site and OperatorCall(checker, effects, site, args, kwargs)
+            result = effects.run(*args, **kwargs)
+            if call:
+                call.finish(result)
         finally:
             if profile is not None:
                 sys.setprofile(self.thread.profile)
         return result
 
-    def _other(self, checker: Checker, plan: Plan, args: Sequence[Any], kwargs: Any) -> Any:
+    def _other(self, checker: Checker, effects: Effects, args: Sequence[Any], kwargs: Any) -> Any:
         first = args[0]
-        if plan.kind is Kind.GUARD:
-            result = plan.operator(*args, **kwargs)
+        if effects.kind is Kind.GUARD:
+            result = effects.operator(*args, **kwargs)
             with checker:
                 lane = checker.lanes.of(as_stream(args[1]))
                 for use in checker.uses([first], False):
-                    use.block.guard(lane)
+                    use.allocation.guard(lane)
             return result
         if type(first) not in PLAIN or first.is_nested or first.layout is not torch.strided:
-            return plan.operator(*args, **kwargs)
+            return effects.operator(*args, **kwargs)
         self.push_here()
         try:
-            return plan.operator._op_dk(COMPOSITE, *args, **kwargs)
+            return _native.call_at_key_of(effects.operator)(_native.composite_key, *args, **kwargs)
         finally:
             self.pop_here()

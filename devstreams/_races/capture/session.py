@@ -1,4 +1,4 @@
-"""Switches the checker on and off. All `check_races` blocks that are open share one."""
+"""Switches the checker on and off. All `check_races` statements that are open share one."""
 
 from __future__ import annotations
 
@@ -13,9 +13,9 @@ from typing import Any
 from devstreams._core.eager import eager
 from devstreams._core.errors import DevStreamsError
 from devstreams._core.observer import observers
-from devstreams._races.capture.calls import MONITORING, CallWatch
 from devstreams._races.capture.observer import CallObserver
 from devstreams._races.capture.operators import OperatorMode
+from devstreams._races.capture.python_calls import MONITORING, CallWatch
 from devstreams._races.model.backward import in_backward
 from devstreams._races.model.checker import Checker
 from devstreams._races.model.lanes import Lanes
@@ -26,14 +26,14 @@ _session: Session | None = None
 
 class Session:
     def __init__(self) -> None:
-        self.blocks = 0
+        self.checks = 0
         self.closed = False
         self._calls = CallWatch()
-        self._lanes = Lanes(self._calls)
+        self._lanes = Lanes(self._calls.function)
         self.thread = self._lanes.thread
         self.checker = Checker(self._lanes)
-        self._mode = OperatorMode(self.checker)
-        self._observer = CallObserver(self.checker)
+        self._mode = OperatorMode(self.checker, self._calls)
+        self._observer = CallObserver(self.checker, self._calls)
         self._calls.start()
         # First, so that no other observer has heard of a call that a `RaceError` stops.
         observers.insert(0, self._observer)
@@ -98,22 +98,22 @@ def checking() -> Iterator[None]:
                 "sys.setprofile"
             )
         session = _session = _session or Session()
-        session.blocks += 1
+        session.checks += 1
     if not attached:
         session.attach()
-        session.thread.for_blocks = True
-    session.thread.blocks += 1
+        session.thread.for_checks = True
+    session.thread.checks += 1
     try:
         yield
     finally:
-        session.thread.blocks -= 1
-        # By the last block to end, which among asyncio tasks need not be the first that began.
-        if session.thread.for_blocks and not session.thread.blocks:
-            session.thread.for_blocks = False
+        session.thread.checks -= 1
+        # By the last check to end, which among asyncio tasks need not be the first that began.
+        if session.thread.for_checks and not session.thread.checks:
+            session.thread.for_checks = False
             session.detach()
         with _lock:
-            session.blocks -= 1
-            if not session.blocks and not session.closed:
+            session.checks -= 1
+            if not session.checks and not session.closed:
                 session.close()
                 _session = None
             race, session.checker.deferred = session.checker.deferred, None

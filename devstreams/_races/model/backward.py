@@ -11,20 +11,19 @@ import bisect
 import threading
 from collections.abc import Iterable
 from types import FrameType
-from typing import Any
 
 import torch
 
-from devstreams._core.per_thread import PerThread
+from devstreams._core import private
+from devstreams._core.finalizers import PerThread
 from devstreams._races.model.lanes import Lanes, Place
 from devstreams._races.model.memory import Use
-from devstreams._races.model.order import Lane
+from devstreams._races.model.order import Lane, NodeWork
 from devstreams._races.model.sites import UNKNOWN
 
-_private: Any = torch._C
-_next_node_number = _private._autograd._get_sequence_nr
-_running_node = _private._current_autograd_node
-_running_task = _private._current_graph_task_id
+_next_node_number = private.checker.next_node_number
+_running_node = private.checker.running_node
+_running_task = private.checker.running_task
 
 # How many changes of stream are remembered between a forward operator and its backward.
 _CHANGES = 4096
@@ -32,6 +31,10 @@ _CHANGES = 4096
 
 def in_backward() -> bool:
     return bool(_running_task() != -1)
+
+
+def _number_of(node: object) -> int:
+    return int(private.checker.number_method_of(node)())
 
 
 class _Forward(threading.local):
@@ -67,7 +70,7 @@ class Pass:
         self.on_cpu = self.callers.get(torch.device("cpu"))
         self.clocks = [lane.now() for lane in self.callers.values()]
         self.lanes: set[Lane] = set()
-        self.node: Node | None = None
+        self.node: NodeWork | None = None
 
     def finish(self) -> None:
         """The caller's streams wait for those that the pass used."""
@@ -75,16 +78,6 @@ class Pass:
         for lane in self.lanes:
             if (caller := self.callers.get(lane.device)) is not None:
                 caller.follow(lane.now())
-
-
-class Node:
-    """The work of one node. Whoever takes a gradient from it waits for all of that work."""
-
-    def __init__(self, run: Pass, number: int | None, lane: Lane) -> None:
-        self.root = run.root
-        self.number = number
-        self.lane = lane
-        self.tick = lane.tick
 
 
 class Autograd:
@@ -95,8 +88,6 @@ class Autograd:
         #: The lanes on which autograd has recorded operators, and so will run backward ones.
         self._differentiated: set[Lane] = set()
         self.passes: list[Pass] = []
-        engine = torch.autograd.graph._engine_run_backward
-        lanes.calls.function(engine, start=self._start, end=self._end)
 
     def forward(self, lane: Lane) -> None:
         """An operator runs on `lane`. So did the nodes that were made since the last one."""
@@ -134,7 +125,7 @@ class Autograd:
         node, forward = _running_node(), self._forward
         if node is None:
             return lane
-        number = node._sequence_nr()
+        number = _number_of(node)
         if number >= forward.next_number:  # A leaf's node, which has no number of its own.
             found = lane if run.node is None else run.node.lane
         else:
@@ -156,31 +147,31 @@ class Autograd:
         if len(self._differentiated) == 1 and run.node is not None:
             return  # No gradient can change streams.
         running = _running_node()
-        number = None if running is None else running._sequence_nr()
+        number = None if running is None else _number_of(running)
         if run.node is None or (run.node.number, run.node.lane) != (number, lane):
-            run.node = Node(run, number, lane)
+            run.node = NodeWork(run.root, number, lane, lane.tick)
         run.node.tick = lane.tick
         for use in uses:
-            block, maker = use.block, use.block.maker
+            allocation, maker = use.allocation, use.allocation.maker
             # Compiled code makes gradients in memory that it allocates out of sight, or reuses.
-            if use.writes or block.last is None:
-                block.maker = run.node
+            if use.writes or allocation.last is None:
+                allocation.maker = run.node
             if maker is None or maker.root is not run.root:
                 continue
-            block.guard(lane)
+            allocation.guard(lane)
             if not infer:
                 continue
             # The engine may also have added other gradients to this one, in place.
-            added = [(step.lane, step.tick) for step, _ in block.latest()]
+            added = [(step.lane, step.tick) for step, _ in allocation.latest()]
             for other, tick in [(maker.lane, maker.tick), *added]:
                 if other is not None and other is not lane and other in run.root.lanes:
                     lane.follow({**other.clock, other: tick})
 
-    def _start(self, frame: FrameType) -> None:
+    def start(self, frame: FrameType) -> None:
         with self._lanes.lock:
             self.passes.append(Pass(self._lanes, frame, self.running()))
 
-    def _end(self, frame: FrameType) -> None:
+    def end(self, frame: FrameType) -> None:
         with self._lanes.lock:
             run = next((run for run in self.passes if run.frame is frame), None)
             if run is None:  # It began before the check did.

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import sys
 import traceback
 from collections.abc import Iterable, Sequence
@@ -11,20 +10,17 @@ from typing import Any
 import numpy
 import torch
 
-from devstreams._core.containers import unnest
+from devstreams._core.containers import dense_parts
 from devstreams._core.errors import RaceError
-from devstreams._core.observer import Selection
+from devstreams._core.observer import Indexed
 from devstreams._races.model import report
 from devstreams._races.model.backward import Autograd, in_backward
-from devstreams._races.model.footprint import of_selection, of_view
 from devstreams._races.model.heap import Heap
 from devstreams._races.model.lanes import Lanes, Place
-from devstreams._races.model.memory import Block, Role, Use
+from devstreams._races.model.memory import Allocation, Role, Use
 from devstreams._races.model.order import Lane, Step, reach
+from devstreams._races.model.regions import of_entries, of_view
 from devstreams._races.model.sites import UNKNOWN, Site
-
-PLAIN = torch.Tensor, torch.nn.Parameter
-_STRIDED = torch.strided
 
 
 class Checker:
@@ -78,43 +74,43 @@ class Checker:
         return step
 
     def uses(self, values: Iterable[Any], writes: bool) -> list[Use]:
-        """One for each dense tensor with memory in `values`, which are tensors and selections."""
+        """One for each dense tensor with memory in `values`, tensors or some of their entries."""
         uses: list[Use] = []
         for value in values:
-            if type(value) in PLAIN and value.layout is _STRIDED:
-                tensors: Sequence[torch.Tensor] = (value,)
-            elif isinstance(value, Selection):
-                uses += [self._narrowed(use, value) for use in self.uses(value[:1], writes)]
+            if type(value) is Indexed:
+                uses += [self._narrowed(use, value) for use in self.uses([value.tensor], writes)]
                 continue
-            else:
-                tensors = dense_parts(value)
-            for tensor in tensors:
-                block = self.heap.find(tensor.untyped_storage()) or self._meet(tensor)
-                if block is None:
+            for tensor in dense_parts(value):
+                allocation = self.heap.find(tensor.untyped_storage()) or self._meet(tensor)
+                if allocation is None:
                     continue
-                if tensor.nbytes == block.nbytes and tensor.is_contiguous():
-                    uses.append(Use(block, block.whole, writes, tensor))
+                if tensor.nbytes == allocation.nbytes and tensor.is_contiguous():
+                    uses.append(Use(allocation, allocation.whole, writes, tensor))
                 elif tensor.numel():
-                    uses.append(Use(block, of_view(tensor), writes, tensor))
+                    uses.append(Use(allocation, of_view(tensor), writes, tensor))
         return uses
 
-    def _meet(self, tensor: torch.Tensor) -> Block | None:
-        """The block of a tensor whose allocation was not seen."""
-        block = self.heap.add(tensor.untyped_storage()) if tensor.numel() else None
-        if block is not None and block.place.is_cpu and block.place.backend.is_pinned(tensor):
-            block.role = Role.PINNED
-        return block
+    def _meet(self, tensor: torch.Tensor) -> Allocation | None:
+        """For a tensor that was not seen being made."""
+        allocation = self.heap.add(tensor.untyped_storage()) if tensor.numel() else None
+        if (
+            allocation is not None
+            and allocation.place.is_cpu
+            and allocation.place.backend.is_pinned(tensor)
+        ):
+            allocation.role = Role.PINNED
+        return allocation
 
-    def _narrowed(self, use: Use, selection: Selection) -> Use:
-        if use.tensor is not selection.tensor or use.tensor.is_nested:
+    def _narrowed(self, use: Use, indexed: Indexed) -> Use:
+        if use.tensor is not indexed.tensor or use.tensor.is_nested:
             return use
-        positions, thread = selection.positions, self.lanes.thread
+        positions, thread = indexed.positions, self.lanes.thread
         if not isinstance(positions, torch.Tensor):
             read = numpy.array(positions).ravel().tolist
         elif positions.is_cpu:
             read = positions.flatten().clone().tolist
         else:
-            stream = use.block.place.backend.current(use.block.place.number)
+            stream = use.allocation.place.backend.current(use.allocation.place.number)
             if stream._capturing():
                 return use
             copy = positions.clone()
@@ -122,26 +118,26 @@ class Checker:
             def read() -> list[int]:
                 thread.hidden += 1  # The program has not made this wait.
                 try:
-                    stream._drain(math.inf)
+                    stream._drain()
                     return copy.flatten().tolist()
                 finally:
                     thread.hidden -= 1
 
-        use.footprint = of_selection(use.tensor, selection.dim, read)
+        use.region = of_entries(use.tensor, indexed.dim, read)
         return use
 
-    def give_to_accelerator(self, block: Block) -> None:
-        """An accelerator is handed CPU memory, which from now on is plainly the host's."""
-        if block.role is not Role.HOST:
-            block.role = Role.HOST
+    def give_to_accelerator(self, allocation: Allocation) -> None:
+        """An accelerator is handed CPU memory, which from now on is clearly the host's."""
+        if allocation.role is not Role.HOST:
+            allocation.role = Role.HOST
             # The operators on the current CPU stream have in truth run on this thread.
-            reach(self.lane(self.lanes.current(block.place)).now())
+            reach(self.lane(self.lanes.current(allocation.place)).now())
 
     # Verdicts
 
     def check(self, use: Use, step: Step, *, on_host: bool = False) -> None:
         """`on_host` blames the host for an access that its stream makes while the host waits."""
-        found = use.block.conflict(use.footprint, use.writes, step.lane)
+        found = use.allocation.conflict(use.region, use.writes, step.lane)
         if found is None:
             return
         earlier, wrote = found
@@ -152,11 +148,11 @@ class Checker:
         (reach if step.lane is None else step.lane.follow)({earlier.lane: earlier.tick})
         self._fail(error)
 
-    def allocated(self, block: Block, step: Step, *, filled: bool) -> None:
+    def allocated(self, allocation: Allocation, step: Step, *, filled: bool) -> None:
         assert step.lane is not None
         if self.autograd.passes and (run := self.autograd.running()) is not None:
-            block.maker = run.node
-        if (dropped := self.heap.allocated(block, step.lane, filled=filled)) is not None:
+            allocation.maker = run.node
+        if (dropped := self.heap.allocated(allocation, step.lane, filled=filled)) is not None:
             self._fail(report.reused(self._frames(), dropped, step))
 
     def _frames(self) -> report.Frames:
@@ -169,18 +165,6 @@ class Checker:
     def _fail(self, error: RaceError) -> None:
         thread = self.lanes.thread
         # Autograd's own threads pass an error on to whoever called `backward`.
-        if thread.blocks or (in_backward() and not thread.checked):
+        if thread.checks or (in_backward() and not thread.checked):
             raise error
         self.deferred = self.deferred or error
-
-
-def dense_parts(tensor: torch.Tensor) -> Sequence[torch.Tensor]:
-    """The tensors with storages of their own that hold the data of `tensor`."""
-    if type(tensor) in PLAIN and tensor.layout is _STRIDED:
-        return (tensor,)
-    return [
-        part
-        for part in unnest(tensor)[0]
-        if part.layout is torch.strided
-        and type(part).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
-    ]

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import threading
-from typing import Any, NamedTuple, cast
+from collections.abc import Callable
+from types import FrameType
+from typing import Any, NamedTuple
 
 import torch
 
 from devstreams._core import registry
 from devstreams._core.errors import BackendUnavailableError
 from devstreams._core.stream import Stream
-from devstreams._races.capture.calls import CallWatch
 from devstreams._races.model.order import Clock, Lane, reach
 from devstreams._races.model.sites import Sites
-from devstreams.backends.base.backend import Backend, Key
-from devstreams.backends.base.tracing import Tracer
+from devstreams.backends.base import Backend, Key, Tracer
 
 
 class Place(NamedTuple):
@@ -27,15 +27,15 @@ class Place(NamedTuple):
     is_cpu: bool
 
 
-class ThreadState(threading.local):
+class ThreadChecks(threading.local):
     #: How many of our own copies and launches this thread is inside.
     hidden = 0
-    #: How many `check_races` blocks it is inside.
-    blocks = 0
+    #: How many `check_races` statements it is inside.
+    checks = 0
     #: Whether its operators are being checked.
     checked = False
-    #: Whether that ends with its blocks. A thread that starts under a check is checked throughout.
-    for_blocks = False
+    #: Whether that ends with those. A thread that starts under a check is checked throughout.
+    for_checks = False
     #: Its profile function, where that stands in for `sys.monitoring`.
     profile: Any = None
 
@@ -43,11 +43,11 @@ class ThreadState(threading.local):
 class Lanes:
     """Tracers call the methods that take `lock`, from any thread."""
 
-    def __init__(self, calls: CallWatch) -> None:
+    def __init__(self, hook_function: Callable[..., None]) -> None:
         # Re-entrant, because a garbage collection can join a branch at any point.
         self.lock = threading.RLock()
-        self.thread = ThreadState()
-        self.calls = calls
+        self.thread = ThreadChecks()
+        self._hook_function = hook_function
         self.sites = Sites()
         self.places: dict[torch.device, Place | None] = {}
         self._tracers: dict[Backend, Tracer] = {}
@@ -66,9 +66,9 @@ class Lanes:
                 self.places[device] = None
                 return None
             if backend not in self._tracers:
-                self._tracers[backend] = _tracer_of(backend)
+                self._tracers[backend] = backend.tracer
                 self._tracers[backend].start(self)
-            tracer, is_cpu = self._tracers[backend], device.type == "cpu"
+            tracer, is_cpu = self._tracers[backend], backend.is_host
             self.places[device] = Place(backend.devices[index], backend, index, tracer, is_cpu)
         return self.places[device]
 
@@ -92,11 +92,9 @@ class Lanes:
         key = place.backend.get_stream(place.number)
         return self._by_key.get(key) or self.of(place.backend.stream_for(key))
 
-    def key(self, point: object) -> int:
-        """The number for an event or a branch."""
-        device = point.device if isinstance(point, torch.Event) else None
-        place = None if device is None else self.places.get(device)
-        return id(point) if place is None else place.tracer.event_key(point)
+    def key(self, event: torch.Event) -> int:
+        place = self.places.get(event.device)
+        return id(event) if place is None else place.tracer.event_key(event)
 
     def record(self, key: int, lane: Lane) -> None:
         with self.lock:
@@ -106,11 +104,31 @@ class Lanes:
         with self.lock:
             lane.follow(self._points.get(key, {}))
 
-    def forget(self, key: int) -> None:
-        self._points.pop(key, None)
+    # A `TraceLog`
 
-    def event_done(self, key: int) -> None:
-        self._reach(self._points.get(key, {}))
+    def recorded(self, event: int, device: torch.device, handle: int) -> None:
+        self.record(event, self.at(device, handle))
+
+    def waited(self, event: int, device: torch.device, handle: int) -> None:
+        self.wait(event, self.at(device, handle))
+
+    def stream_done(self, device: torch.device, handle: int) -> None:
+        self.lane_done(self.at(device, handle))
+
+    def after_each_call(self, function: Any, hook: Callable[[FrameType], None]) -> None:
+        self._hook_function(function, end=hook)
+
+    def mute(self, file: str) -> None:
+        self.sites.mute(file)
+
+    def skip(self, folder: str) -> None:
+        self.sites.skip(folder)
+
+    def forget(self, event: int) -> None:
+        self._points.pop(event, None)
+
+    def event_done(self, event: int) -> None:
+        self._reach(self._points.get(event, {}))
 
     def lane_done(self, lane: Lane) -> None:
         self._reach(lane.now())
@@ -125,12 +143,3 @@ class Lanes:
         if not self.thread.hidden:
             with self.lock:
                 reach(clock)
-
-
-def _tracer_of(backend: Backend) -> Tracer:
-    try:
-        return cast("Tracer", backend._part("tracing", "Tracer"))
-    except ModuleNotFoundError as error:
-        if error.name != f"{backend.package}.tracing":
-            raise
-        return Tracer(backend)

@@ -6,21 +6,18 @@ import enum
 import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TypeAlias
 
 import torch
 
-from devstreams._races.model.footprint import Footprint, joined, of_bytes, overlap
-from devstreams._races.model.order import Lane, Step
+from devstreams._races.model.lanes import Place
+from devstreams._races.model.order import Lane, NodeWork, Step
+from devstreams._races.model.regions import Region, is_one_run, joined, of_bytes, overlap
 
-if TYPE_CHECKING:
-    from devstreams._races.model.backward import Node
-    from devstreams._races.model.lanes import Place
+#: The latest step that touched each region, oldest first.
+Log: TypeAlias = dict[Region, Step]
 
-#: The latest step that touched each footprint, oldest first.
-Log: TypeAlias = dict[Footprint, Step]
-
-# The most footprints that one stream's reads, or its writes, keep in one allocation.
+# The most regions that one stream's reads, or its writes, keep in one allocation.
 _LOG_LIMIT = 256
 
 
@@ -40,7 +37,7 @@ class Role(enum.Enum):
 _DEVICE = Role.DEVICE
 
 
-class Block(weakref.ref[torch.UntypedStorage]):
+class Allocation(weakref.ref[torch.UntypedStorage]):
     """The memory behind one storage, which it does not keep alive."""
 
     __slots__ = (
@@ -67,12 +64,12 @@ class Block(weakref.ref[torch.UntypedStorage]):
         self.whole = of_bytes(0, self.nbytes)
         self.place = place
         self.role = _DEVICE
-        #: The lane whose next allocation may get this memory, if its allocation was seen.
+        #: The lane whose next allocation may get this memory, if it was seen being made.
         self.home: Lane | None = None
         #: The lanes that the allocator waits for before that, as `record_stream` makes it.
         self.guards: list[Lane] = []
         #: The node of a backward pass that made its contents.
-        self.maker: Node | None = None
+        self.maker: NodeWork | None = None
         self.reads: dict[Lane, Log] = {}
         self.writes: dict[Lane, Log] = {}
         #: The latest step, and whether the logs have any of another lane. Most never do.
@@ -83,9 +80,7 @@ class Block(weakref.ref[torch.UntypedStorage]):
         if lane not in self.guards:
             self.guards.append(lane)  # In place: a garbage collection may add one meanwhile.
 
-    def conflict(
-        self, footprint: Footprint, writes: bool, lane: Lane | None
-    ) -> tuple[Step, bool] | None:
+    def conflict(self, region: Region, writes: bool, lane: Lane | None) -> tuple[Step, bool] | None:
         """A step that races with this access on `lane`, and whether that step wrote."""
         for logs in (self.writes, self.reads) if writes else (self.writes,):
             for other in logs:
@@ -95,16 +90,16 @@ class Block(weakref.ref[torch.UntypedStorage]):
                 for earlier, step in reversed(logs[other].items()):
                     if step.tick <= settled:
                         break
-                    if overlap(footprint, earlier):
+                    if overlap(region, earlier):
                         return step, logs is self.writes
         return None
 
-    def note(self, footprint: Footprint, writes: bool, lane: Lane, step: Step) -> None:
+    def note(self, region: Region, writes: bool, lane: Lane, step: Step) -> None:
         """Remembers an access that has been checked."""
         last, self.last = self.last, step
-        if writes and footprint.width >= self.nbytes:
+        if writes and is_one_run(region, self.nbytes):
             # Whatever races with an older access now races with this one too.
-            self.reads, self.writes = {}, {lane: {footprint: step}}
+            self.reads, self.writes = {}, {lane: {region: step}}
             self.shared = False
             return
         if last is not None and last.lane is not lane:
@@ -112,10 +107,10 @@ class Block(weakref.ref[torch.UntypedStorage]):
         logs = self.writes if writes else self.reads
         log = logs.get(lane)
         if log is None:
-            logs[lane] = {footprint: step}
+            logs[lane] = {region: step}
             return
-        log.pop(footprint, None)
-        log[footprint] = step
+        log.pop(region, None)
+        log[region] = step
         if len(log) > _LOG_LIMIT:
             logs[lane] = _shortened(log, lane.done)
 
@@ -130,8 +125,8 @@ class Block(weakref.ref[torch.UntypedStorage]):
 class Use:
     """One tensor's part in a step."""
 
-    block: Block
-    footprint: Footprint
+    allocation: Allocation
+    region: Region
     writes: bool
     tensor: torch.Tensor
 
@@ -143,15 +138,15 @@ def _shortened(log: Log, done: int) -> Log:
     """
     entries = [entry for entry in log.items() if entry[1].tick > done]
     older, newer = entries[: -_LOG_LIMIT // 2], entries[-_LOG_LIMIT // 2 :]
-    folded: list[tuple[Footprint, Step]] = []
+    folded: list[tuple[Region, Step]] = []
     open_runs: dict[object, int] = {}
-    for footprint, step in older:
+    for region, step in older:
         position = open_runs.get((step.name, step.site))
-        if position is not None and (both := joined(folded[position][0], footprint)):
+        if position is not None and (both := joined(folded[position][0], region)):
             folded[position] = both, folded[position][1]
         else:
             open_runs[step.name, step.site] = len(folded)
-            folded.append((footprint, step))
-    # A repeated footprint keeps its first place in a dictionary, which would break the order.
+            folded.append((region, step))
+    # A repeated region keeps its first place in a dictionary, which would break the order.
     latest = dict(folded[-_LOG_LIMIT // 4 :] + newer)
     return dict(sorted(latest.items(), key=lambda entry: entry[1].tick))

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TypeAlias
 
-if TYPE_CHECKING:
-    import torch
+import torch
 
-    from devstreams._core.stream import Stream
-    from devstreams._races.model.sites import Site
+from devstreams._core.stream import Stream
+from devstreams._races.model.sites import Site
 
 #: The latest tick of each lane that some point comes after. Never changed once made.
 Clock: TypeAlias = "dict[Lane, int]"
@@ -72,6 +71,17 @@ class Step:
 
     def precedes(self, later: Lane | None) -> bool:
         return self.lane is None or self.tick <= self.lane.settled_for(later)
+
+
+@dataclass(slots=True, eq=False)
+class NodeWork:
+    """The work of one node of a backward pass. Whoever takes its gradient waits for all of it."""
+
+    #: The outermost pass.
+    root: object
+    number: int | None
+    lane: Lane
+    tick: int
 
 
 def reach(clock: Clock) -> None:

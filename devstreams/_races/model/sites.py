@@ -5,18 +5,17 @@ from __future__ import annotations
 import os
 import re
 import sys
+from pathlib import Path
 from types import FrameType
 from typing import TypeAlias
 
 import torch
 
-import devstreams
-
 #: A file and a line.
 Site: TypeAlias = tuple[str, int]
 UNKNOWN: Site = "", 0
 
-OUR_FOLDER = os.path.dirname(devstreams.__file__) + os.sep
+OUR_FOLDER = str(Path(__file__).parents[2]) + os.sep
 _STANDARD_LIBRARY = os.path.dirname(os.__file__)
 # What `torch.compile` writes.
 _GENERATED = re.compile(r"^<eval_with_key>|[/\\]torchinductor_")

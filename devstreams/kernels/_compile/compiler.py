@@ -10,7 +10,8 @@ import torch
 
 from devstreams._core import registry
 from devstreams._core.device import DeviceGuard
-from devstreams.backends.base.kernels import Binary, Function
+from devstreams._core.errors import DevStreamsError
+from devstreams.backends.base import Backend, Binary, KernelLoader, LoadedBinary
 from devstreams.backends.base.targets import triton_target
 from devstreams.kernels._formats.description import refuse_unsupported
 from devstreams.kernels._formats.parameters import ALIGNMENT, Parameter
@@ -114,6 +115,12 @@ class Source:
         return binary, f".{make_backend(gpu).binary_ext}"
 
 
+def loader_of(backend: Backend) -> KernelLoader:
+    if backend.kernel_loader is None:
+        raise DevStreamsError(f"the {backend.name} backend cannot load compiled kernels")
+    return backend.kernel_loader
+
+
 def compile_function(
     fn: Any,
     device: torch.device,
@@ -121,10 +128,10 @@ def compile_function(
     signature: Mapping[str, str],
     constants: Mapping[str, Any] | None = None,
     num_warps: int = 4,
-) -> Function:
+) -> LoadedBinary:
     """Compile `fn` for `device` and load it, for callers that check and order their launches."""
     backend, index = registry.resolve(device)
-    device, loader = backend.devices[index], backend.kernel_loader()
+    device, loader = backend.devices[index], loader_of(backend)
     source = Source(fn, signature, constants)
     target = f"{backend.name}:{loader.architectures(device)[0]}"
     binary, _ = source.compile(target, Specialisation(source.promised), {"num_warps": num_warps})

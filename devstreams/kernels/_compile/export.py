@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from devstreams.backends.base.kernels import Binary
+from devstreams.backends.base import Binary
 from devstreams.backends.base.targets import triton_target
 from devstreams.kernels._compile import specialisations
 from devstreams.kernels._compile.compiler import Source, Specialisation

@@ -124,7 +124,7 @@ def _pattern(
     aligned, ones, nones = [], [], []
     for parameter, value in zip(source.parameters, example, strict=True):
         if not parameter.is_pointer:
-            number = parameter.scalar(value)
+            number = parameter.scalar()(value)
         elif isinstance(value, torch.Tensor):
             # Storages are aligned, so the offset decides; a meta tensor has one too.
             number = int(value.storage_offset()) * value.element_size()

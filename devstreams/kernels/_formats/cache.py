@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import posixpath
 
-from devstreams.backends.base.kernels import KernelLoader
+from devstreams.backends.base import KernelLoader
 from devstreams.backends.base.targets import backend_name
 from devstreams.kernels._formats import ttir
 from devstreams.kernels._formats.description import Description, Variant

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from devstreams.backends.base.kernels import Binary, KernelLoader
+from devstreams.backends.base import Binary, KernelLoader
 from devstreams.kernels._formats import archive, cache, pt2
 from devstreams.kernels._formats.description import Description, Variant, refuse_unsupported
 from devstreams.kernels._formats.files import Files

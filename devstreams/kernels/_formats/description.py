@@ -8,13 +8,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from devstreams.backends.base.kernels import Grid
+from devstreams.backends.base import Grid
 from devstreams.kernels._formats.parameters import Parameter
 
-# A launch tries them in one chain of `elif`, which Python compiles by recursion.
 _MAX_VARIANTS = 512
 
-# A key of Triton's metadata: the value with which a plain launch is right, and what others need.
+# A key of Triton's metadata: the value that we can launch, and what any other needs.
 _LAUNCH_FEATURES: dict[str, tuple[object, str]] = {
     "num_ctas": (1, "thread block clusters"),
     "launch_cooperative_grid": (False, "a cooperative launch"),
@@ -84,7 +83,7 @@ class Description:
 
 
 def refuse_unsupported(metadata: Mapping[str, Any]) -> None:
-    """Raise if a binary with this metadata needs more than a plain launch."""
+    """Raise if a binary with this metadata needs more than an ordinary launch."""
     for key, (plain, feature) in _LAUNCH_FEATURES.items():
         value = metadata.get(key)
         if value is not None and value != plain:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import numbers
-import operator
 import struct
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -76,9 +78,22 @@ class Parameter:
         dtype = self.dtypes[0]
         return not (self.is_pointer or dtype.is_floating_point or dtype is torch.bool)
 
-    def address(self, value: object, device: torch.device) -> int:
-        """The address to pack for `value`, which must fit this pointer parameter."""
+    def pointer(self, device: torch.device, *, required: bool) -> Callable[[Any], int]:
+        """A function that checks a tensor and gives its address. Unless `required`, None is 0."""
+        return functools.partial(self._address, device, required)
+
+    def scalar(self) -> Callable[[Any], float]:
+        """A function that checks a number, and gives the one to pack for it."""
+        dtype = self.dtypes[0]
+        if dtype.is_floating_point:
+            return functools.partial(self._float, struct.Struct(f"<{self.code}").pack)
+        limits = torch.iinfo(dtype) if self.is_integer else None
+        return functools.partial(self._integer, *(limits.min, limits.max) if limits else (0, 1))
+
+    def _address(self, device: torch.device, required: bool, value: object) -> int:
         if value is None:
+            if required:
+                raise TypeError(f"{self.name} must be a tensor, not None: the kernel uses it")
             return 0
         if not isinstance(value, torch.Tensor):
             raise TypeError(f"{self} takes a tensor or None, not {type(value).__name__}")
@@ -96,32 +111,25 @@ class Parameter:
             raise ValueError(f"{self.name} has no storage behind its {value.numel()} elements")
         return address
 
-    def scalar(self, value: object) -> float:
-        """The number to pack for `value`, which must fit this scalar parameter."""
-        if self.dtypes[0].is_floating_point:
-            return self._float(value)
-        if isinstance(value, np.bool_):
-            value = bool(value)
-        if not isinstance(value, numbers.Integral):
-            raise TypeError(f"{self} takes an integer, not {type(value).__name__}")
-        low, high = 0, 1
-        if self.is_integer:
-            limits = torch.iinfo(self.dtypes[0])
-            low, high = limits.min, limits.max
-        number = operator.index(value)
-        if not low <= number <= high:
-            raise ValueError(f"{self} takes {low} to {high}, not {number}")
+    def _integer(self, low: int, high: int, value: Any) -> int:
+        if type(value) is not int:
+            if not isinstance(value, numbers.Integral | np.bool_):
+                raise TypeError(f"{self} takes an integer, not {type(value).__name__}")
+            value = int(value)
+        if not low <= value <= high:
+            raise ValueError(f"{self} takes {low} to {high}, not {value}")
+        number: int = value
         return number
 
-    def _float(self, value: object) -> float:
-        if not isinstance(value, numbers.Real):
+    def _float(self, pack: Callable[[float], bytes], value: Any) -> float:
+        if type(value) is not float and not isinstance(value, numbers.Real):
             raise TypeError(f"{self} takes a number, not {type(value).__name__}")
         try:
             number = float(value)
             if self.type == "bf16":
                 # Triton keeps the high half of the fp32, without rounding.
                 return int.from_bytes(struct.pack("<f", number)[2:], "little")
-            struct.pack(f"<{self.code}", number)
+            pack(number)
         except OverflowError:
             largest = torch.finfo(self.dtypes[0]).max
             raise ValueError(f"{self} takes magnitudes up to {largest:g}, not {value}") from None

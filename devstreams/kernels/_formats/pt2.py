@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from devstreams.backends.base.kernels import KernelLoader
+from devstreams.backends.base import KernelLoader
 from devstreams.kernels._formats import cache
 from devstreams.kernels._formats.description import Description, Variant, as_grid
 from devstreams.kernels._formats.files import KERNELS_FOLDER, Files, Record

@@ -28,14 +28,14 @@ _OPAQUE = ("tt.call", "tt.elementwise_inline_asm", "tt.extern_elementwise")
 
 
 @dataclass(frozen=True)
-class Signature:
+class IrSignature:
     parameters: list[Parameter]
     multiple_of: dict[str, int]
     max_storage: dict[str, int]
     outputs: list[str]
 
 
-def read(data: bytes, where: str) -> Signature:
+def read(data: bytes, where: str) -> IrSignature:
     text = data.decode(errors="replace")
     header = re.search(r"tt\.func public @[\w$.]+\((.*)", text)
     if header is None or "tt.return" not in text:
@@ -49,7 +49,7 @@ def read(data: bytes, where: str) -> Signature:
             max_storage[name] = 2 ** (int(bits[1]) - 1) - 1
     written = _written(text[header.end() :].partition("tt.func ")[0])
     outputs = [each.name for each in parameters if each.is_pointer and each.name in written]
-    return Signature(parameters, multiple_of, max_storage, outputs)
+    return IrSignature(parameters, multiple_of, max_storage, outputs)
 
 
 def _triton_type(declared: str) -> str:

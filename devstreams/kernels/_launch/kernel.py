@@ -16,18 +16,20 @@ from devstreams._core.arguments import describe
 from devstreams._core.device import DeviceGuard
 from devstreams._core.eager import eager
 from devstreams._core.stream import StreamLike
-from devstreams.backends.base.backend import DeviceLike
-from devstreams.backends.base.kernels import Grid
+from devstreams.backends.base import DeviceLike, Grid
+from devstreams.kernels._compile.compiler import loader_of
 from devstreams.kernels._formats import catalogue
 from devstreams.kernels._formats.files import open_files
-from devstreams.kernels._launch import shortcut
 from devstreams.kernels._launch.launcher import Launcher
 
+#: One to three integers.
 Sizes: TypeAlias = int | Sequence[int]
 Argument: TypeAlias = torch.Tensor | float | None
 
 
 class Launch(Protocol):
+    """What `kernel[grid]` gives: call it with the arguments, and it returns the outputs."""
+
     def __call__(self, *args: Argument, stream: StreamLike | None = None) -> list[torch.Tensor]: ...
 
 
@@ -37,6 +39,8 @@ def _no_stored_grid(arguments: dict[str, Any]) -> Sizes:
 
 class Kernel:
     """A compiled kernel on one device. `load` makes one.
+
+    It has the attributes `name`, `device`, `signature`, `outputs`, `constants` and `grid`.
 
     `kernel[grid](*args, stream=None)` launches it and returns its outputs; `kernel(*args)` uses the
     stored grid. With `stream=`, it runs there after the work queued on the current stream. The
@@ -59,7 +63,7 @@ class Kernel:
         self.outputs: tuple[str, ...] = tuple(description.outputs)
         self.constants: Mapping[str, Any] = dict(description.constants)
         self.grid: Grid | None = description.grid
-        self._launch = shortcut.build(launcher)
+        self._launch = launcher.launch
         self.__call__ = self[self.grid or _no_stored_grid]
 
     @eager
@@ -91,7 +95,7 @@ def load(
     if name is not None and not isinstance(name, str):
         raise TypeError(f"name must be a string or None, not {describe(name)}")
     backend, index = registry.resolve(device)
-    device, loader = backend.devices[index], backend.kernel_loader()
+    device, loader = backend.devices[index], loader_of(backend)
     with open_files(Path(path)) as files, DeviceGuard(backend, index):
         description = catalogue.describe(files, name, backend.name, loader)
         variants = [

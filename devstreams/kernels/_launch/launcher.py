@@ -1,55 +1,65 @@
-"""Launches a loaded kernel with every check spelled out. `_shortcut` is its fast twin."""
+"""Checks the arguments of a launch, and submits it."""
 
 from __future__ import annotations
 
+import functools
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from devstreams._core.device import DeviceGuard
-from devstreams._core.observer import observers
-from devstreams._core.selection import order_after_current
+from devstreams._core.eager import eager
 from devstreams._core.stream import Stream, StreamLike, as_stream
-from devstreams.backends.base.backend import Backend
-from devstreams.backends.base.kernels import Function, Grid
+from devstreams._core.submit import submit
+from devstreams.backends.base import Backend, Grid, LoadedBinary
 from devstreams.kernels._formats.description import Description, Variant, as_grid
+from devstreams.kernels._launch.variants import Chooser, picker
 
 
 class Launcher:
-    """A kernel's variants on one device, each with its function, in the order of trial."""
+    """A kernel's variants on one device, each with its binary, in the order of trial."""
 
     def __init__(
         self,
         description: Description,
-        variants: Sequence[tuple[Variant, Function]],
-        backend: Backend,
+        variants: Sequence[tuple[Variant, LoadedBinary]],
+        backend: Backend[Stream],
         index: int,
     ) -> None:
-        self.description, self.variants = description, variants
+        self.description = description
         self.backend, self.index, self.device = backend, index, backend.devices[index]
-        #: What a launch passes.
-        self.parameters = [
-            each for each in description.parameters if each.name not in description.bound
+        every, bound = description.parameters, description.bound
+        #: What a launch passes. The file gives the values of the others.
+        self.parameters = [each for each in every if each.name not in bound]
+        self._names = names = [each.name for each in every]
+        self._bound = tuple(bound.values())
+        passed_then_bound = [*(each.name for each in self.parameters), *bound]
+        self._in_order = picker([passed_then_bound.index(name) for name in names])
+        self._converters: list[Callable[[Any], float]] = [
+            each.pointer(self.device, required=each.name in description.required)
+            if each.is_pointer
+            else each.scalar()
+            for each in every
         ]
-        #: The pointers for which None has variants of its own. In the others it is a null pointer.
-        self.optional = {
-            name for each, _ in variants for name, value in each.equal_to.items() if value is None
-        }
-        x, y, z = map(min, zip(*(function.max_grid for _, function in variants), strict=True))
-        self.max_grid = x, y, z
-        self.max_programs = min(function.max_programs for _, function in variants)
+        self._outputs = picker([names.index(name) for name in description.outputs])
+        inputs = [each.is_pointer and each.name not in description.outputs for each in every]
+        self._inputs = picker([position for position, wanted in enumerate(inputs) if wanted])
+        self._chooser = Chooser(names, variants)
+        x, y, z = map(min, zip(*(binary.max_grid for _, binary in variants), strict=True))
+        self._max_grid = x, y, z
+        self._max_programs = min(binary.max_programs for _, binary in variants)
         try:
-            self.bound = self._values(dict(description.bound))
+            for name, value in bound.items():
+                self._converters[names.index(name)](value)
         except TypeError as error:
             raise ValueError(str(error)) from None
         if description.grid is not None:
             self._grid(description.grid)
 
-    def launch(
-        self, grid: Any, args: Sequence[Any], stream: StreamLike | None
-    ) -> list[torch.Tensor]:
+    @eager
+    def launch(self, grid: Any, *args: Any, stream: StreamLike | None = None) -> list[torch.Tensor]:
         description = self.description
         try:
             if len(args) != len(self.parameters):
@@ -57,90 +67,47 @@ class Launcher:
                 raise TypeError(
                     f"takes {len(self.parameters)} arguments ({wanted}), not {len(args)}"
                 )
-            given = {each.name: arg for each, arg in zip(self.parameters, args, strict=True)}
-            for name in description.required:
-                if given[name] is None:
-                    raise TypeError(f"{name} must be a tensor, not None: the kernel uses it")
-            values = {**self.bound, **self._values(given)}
-            given.update(description.bound)
-            variant, function = self._choose(given, values)
-            sizes = self._grid(grid({**description.constants, **given}) if callable(grid) else grid)
-            target = self.target(stream)
+            given = self._in_order(args + self._bound) if self._bound else args
+            values = [convert(each) for convert, each in zip(self._converters, given)]  # noqa: B905
+            binary, takes = self._chooser.choose(given, values)
+            if callable(grid):
+                grid = grid({**description.constants, **dict(zip(self._names, given, strict=True))})
+            sizes = self._grid(grid)
+            target = self.backend.current(self.index) if stream is None else self._target(stream)
         except (TypeError, ValueError) as error:
             kind = TypeError if isinstance(error, TypeError) else ValueError
             raise kind(f"{description.name} on {self.backend.name}: {error}") from error
-        outputs = [given[name] for name in description.outputs]
-        if 0 in sizes:
-            return outputs
+        outputs = self._outputs(given)
+        if 0 not in sizes:
+            packed = [*itertools.compress(values, takes)]
+            submit(
+                target,
+                description.name,
+                functools.partial(binary.launch, target._shared, sizes, packed),
+                _tensors(self._inputs(given)),
+                _tensors(outputs),
+                ordered=stream is not None,
+            )
+        return [*outputs]
 
-        tensors = {name: arg for name, arg in given.items() if isinstance(arg, torch.Tensor)}
-        writes = [tensors[name] for name in description.outputs if name in tensors]
-        packed = [
-            values[each.name]
-            for each in description.parameters
-            if each.name not in variant.equal_to
-        ]
-        if stream is not None:
-            order_after_current(target)
-        for observer in observers:
-            reads = [tensor for name, tensor in tensors.items() if name not in description.outputs]
-            observer.began(target, description.name, reads, writes)
-        try:
-            with DeviceGuard(self.backend, self.index):
-                function.launch_holding(target, sizes, packed, list(tensors.values()))
-        finally:
-            for observer in observers:
-                observer.ended(target)
-        torch.autograd.graph.increment_version(writes)
-        return outputs
-
-    def target(self, stream: StreamLike | None) -> Stream:
-        if stream is None:
-            return self.backend.current(self.index)
+    def _target(self, stream: StreamLike) -> Stream:
         target = as_stream(stream, self.device if isinstance(stream, int) else None)
-        if target._key[1:] != (self.index, self.backend.device_code):
+        if target.device_index != self.index or target.device_type != self.backend.device_code:
             raise ValueError(f"the stream is {target!r}, but the kernel is on {self.device}")
         return target
 
-    def _values(self, given: dict[str, Any]) -> dict[str, float]:
-        """What to pack for each of these arguments."""
-        return {
-            each.name: each.address(given[each.name], self.device)
-            if each.is_pointer
-            else each.scalar(given[each.name])
-            for each in self.description.parameters
-            if each.name in given
-        }
-
     def _grid(self, grid: object) -> Grid:
-        sizes = as_grid(grid)
-        if any(size > most for size, most in zip(sizes, self.max_grid, strict=True)):
-            raise ValueError(f"the grid {sizes} is too large; the limits are {self.max_grid}")
-        if math.prod(sizes) > self.max_programs:
-            raise ValueError(f"the grid {sizes} has more than {self.max_programs} programs")
+        x, y, z = sizes = as_grid(grid)
+        most_x, most_y, most_z = self._max_grid
+        if x > most_x or y > most_y or z > most_z:
+            raise ValueError(f"the grid {sizes} is too large; the limits are {self._max_grid}")
+        if math.prod(sizes) > self._max_programs:
+            raise ValueError(f"the grid {sizes} has more than {self._max_programs} programs")
         return sizes
 
-    def _choose(self, given: dict[str, Any], values: dict[str, float]) -> tuple[Variant, Function]:
-        for variant, function in self.variants:
-            objection = self._objection(variant, given, values)
-            if objection is None:
-                return variant, function
-        raise ValueError(f"no stored variant allows these arguments: {objection}")
 
-    def _objection(
-        self, variant: Variant, given: dict[str, Any], values: dict[str, float]
-    ) -> str | None:
-        for name, value in variant.equal_to.items():
-            if (given[name] is not None) if value is None else (values[name] != value):
-                return f"{name} must be {value}"
-        for name in self.optional.difference(variant.equal_to):
-            if given[name] is None:
-                return f"{name} must be a tensor"
-        for name, multiple in variant.multiple_of.items():
-            if values[name] % multiple:
-                subject = f"the address of {name}" if torch.is_tensor(given[name]) else name
-                return f"{subject} must be a multiple of {multiple}, not {values[name]}"
-        for name, most in variant.max_storage.items():
-            if torch.is_tensor(given[name]) and given[name].untyped_storage().nbytes() > most:
-                return f"the storage of {name} must have at most {most} bytes"
-        return None
+def _tensors(pointers: tuple[Any, ...]) -> tuple[torch.Tensor, ...]:
+    for pointer in pointers:
+        if pointer is None:
+            return tuple(each for each in pointers if each is not None)
+    return pointers

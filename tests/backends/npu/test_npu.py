@@ -63,11 +63,11 @@ def test_a_stream_is_torch_npus(ds_stream):
 @on_npu
 @pytest.mark.parametrize(
     ("options", "limit"),
-    [({}, "32 normal"), ({"priority": -3}, "32 high"), ({"is_sync_launch": True}, "4 sync-launch")],
+    [({}, 32), ({"priority": -3}, 32), ({"is_sync_launch": True}, 4)],
 )
 def test_an_exhausted_pool_gives_its_limit_and_recovers(options, limit):
     streams, error = exhaust(**options)
-    assert f"at most {limit}" in error
+    assert f"at most {limit} streams of this kind" in error
     assert len({stream.native_handle for stream in streams}) == len(streams)
     dropped = streams.pop().pack()
     assert NpuStream(**options).pack() == dropped
@@ -106,7 +106,7 @@ def test_a_smaller_pool_is_measured_and_not_assumed(run_python):
             print(len(streams), ds.get_backend().max_streams, error)
     """
     report = run_python(program, STREAMS_PER_DEVICE="8")
-    assert report.startswith("8 8 the npu backend has at most 8 normal streams")
+    assert report.startswith("8 8 the npu backend has at most 8 streams")
 
 
 @on_npu
@@ -193,9 +193,9 @@ def test_an_external_stream_is_refused_before_torch_npu_can_abort(external_handl
         lambda: ds.copy(x, host, stream=external),
         lambda: ds.record_stream(x, external),
     ):
-        with pytest.raises(ValueError, match="not one of torch_npu's own streams"):
+        with pytest.raises(ValueError, match="not one of torch's own streams"):
             call()
-    with torch.npu.stream(external), pytest.raises(ValueError, match="external stream"):
+    with torch.npu.stream(external), pytest.raises(ValueError, match="cannot borrow"):
         ds.copy(x, host)
     assert ds.current_stream() != external
 

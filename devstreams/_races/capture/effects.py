@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
-from devstreams._core.observer import Selection
+from devstreams._core import private
+from devstreams._core.containers import tensors_in
+from devstreams._core.observer import Indexed
 
-_private: Any = torch._C
-COMPOSITE = _private.DispatchKey.CompositeImplicitAutograd
-_has_kernel = _private._dispatch_has_kernel_for_dispatch_key
+_native = private.checker
 _TORCHS = "aten.", "prim.", "profiler."
 
 # These return a view, although their schemas say nothing of it.
@@ -68,21 +68,21 @@ class Kind(enum.Enum):
     WORK = enum.auto()
 
 
-class Plan:
+class Effects:
     def __init__(self, operator: Any) -> None:
-        self.operator = operator  # Plans are found by its id, so it is kept alive.
+        self.operator = operator  # Effects are found by its id, so it is kept alive.
         self.run = operator
-        if not isinstance(operator, torch._ops.OpOverload):
+        if not isinstance(operator, _native.OpOverload):
             self.kind = Kind.NOTHING  # Such as `cond`, which takes functions.
             return
-        schema = operator._schema
+        schema = _native.schema_of(operator)
         space, _, name = schema.name.partition("::")
         self.name = f"{space}.{name}"
         self.is_torchs = space == "aten"
         name = name if self.is_torchs else ""
         tags = operator.tags
         if self.is_torchs:
-            self.run = operator._op  # The same call, without a Python frame.
+            self.run = _native.call_of(operator)  # The same call, without a Python frame.
 
         self._names = [argument.name for argument in schema.arguments]
         self._reads: list[int] = []
@@ -122,7 +122,9 @@ class Plan:
         is_view = name in _UNDECLARED_VIEWS or any(not alias.is_write for alias in aliases)
         if is_view or name in _SEEN_IN_PARTS:
             # `contiguous`, `reshape` and `to` are declared as views, and may copy.
-            composite = self.is_torchs and _has_kernel(self.operator.name(), COMPOSITE)
+            composite = self.is_torchs and _native.has_kernel(
+                self.operator.name(), _native.composite_key
+            )
             return Kind.PARTS if composite else Kind.NOTHING
         makes_tensors = any("Tensor" in str(result.type) for result in schema.returns)
         is_question = not (makes_tensors or self._writes or self._waits)
@@ -139,14 +141,14 @@ class Plan:
     def operands(
         self, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> tuple[list[Any], list[Any]]:
-        """The tensors and selections that a call reads, and those that it writes."""
+        """The tensors and entries that a call reads, and those that it writes."""
         reads = self._gather(self._reads, args, kwargs)
         writes = self._gather(self._writes, args, kwargs) if self._writes else []
         if self._updates_statistics and self.argument("training", args, kwargs) is not False:
             for name in ("running_mean", "running_var"):
                 writes += tensors_in(self.argument(name, args, kwargs))
-        if (self._by_dimension or self._by_list) and (selection := self._selection(args)):
-            (writes if writes and writes[0] is args[0] else reads)[0] = selection
+        if (self._by_dimension or self._by_list) and (indexed_part := self._indexed(args)):
+            (writes if writes and writes[0] is args[0] else reads)[0] = indexed_part
         return reads, writes
 
     def waits(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
@@ -168,7 +170,7 @@ class Plan:
                 found += tensors_in(value)
         return found
 
-    def _selection(self, args: Sequence[Any]) -> Selection | None:
+    def _indexed(self, args: Sequence[Any]) -> Indexed | None:
         if self._by_rows:
             indexed = [(0, args[1])]
         elif self._by_dimension:
@@ -181,12 +183,4 @@ class Plan:
         usable = type(index) is torch.Tensor and index.dtype in _INTEGERS
         if not usable or index.numel() > _MAX_POSITIONS or not -tensor.dim() <= dim < tensor.dim():
             return None
-        return Selection(tensor, dim, index)
-
-
-def tensors_in(value: object) -> list[torch.Tensor]:
-    if isinstance(value, torch.Tensor):
-        return [value]
-    if isinstance(value, list | tuple):
-        return [tensor for item in value for tensor in tensors_in(item)]
-    return []
+        return Indexed(tensor, dim, index)

@@ -14,16 +14,16 @@ from devstreams._copies.blocks.caches import Caches, of_caches
 from devstreams._copies.blocks.indices import runs
 from devstreams._copies.blocks.tables import Table
 from devstreams._copies.costs import are_columns
-from devstreams._copies.geometry import recall
-from devstreams._copies.layout import Axis, Layout
 from devstreams._copies.methods import dma, staging
-from devstreams._copies.methods import runner as methods
 from devstreams._copies.methods.kernel import indexed_kernel
+from devstreams._copies.methods.operators import selected
+from devstreams._copies.methods.runner import WIDEN_BYTES, Method, Route
 from devstreams._copies.methods.views import WORDS, as_words
 from devstreams._copies.planner import SLOT_BYTES, Content, Plan, plan_blocks
-from devstreams._copies.routes import Route, route_for
+from devstreams._copies.routes import recall, route_for
 from devstreams._core.stream import Stream
-from devstreams.backends.base.copies import D2D, D2H, H2D, H2H, Integers
+from devstreams._core.strides import Axis, Layout
+from devstreams.backends.base import D2D, H2D, H2H, Integers, PagedCache
 
 # A gather this large stays in the host's cache until it is scattered.
 _HOST_GATHER_BYTES = 1 << 19
@@ -33,61 +33,53 @@ _NEAR_TABLE_BYTES = 4 << 20
 # From here on `index_select` shares out each block, and not the list, which leaves threads idle.
 _WIDE_ELEMENTS = 1 << 15
 
-# The destination's indices and the source's, the stream, and the two caches.
-_Job: TypeAlias = tuple[Integers, Integers, Stream, torch.Tensor, torch.Tensor]
+# The stream, the two caches, and the destination's indices and the source's.
+_Job: TypeAlias = tuple[Stream, torch.Tensor, torch.Tensor, Integers, Integers]
 
 
 class BlockRoute(Route):
-    """For about `count` blocks, given the route for a `single` one."""
+    """For many blocks, given the route for a `single` one. Its methods also take the indices."""
 
-    def __init__(self, single: Route, caches: Caches, plan: Plan, count: int) -> None:
+    def __init__(self, single: Route, caches: Caches, plan: Plan) -> None:
+        super().__init__(single.backend, plan, caches.dst_size, single.copy_part)
         self.single, self.caches, self.block_bytes = single, caches, plan.layout.nbytes
-        self.send_one = methods.sender(single.engine, single.plan)
-        super().__init__(single.engine, plan, self._run, count * self.block_bytes)
 
-    def _run(
-        self, to: Integers, source: Integers, stream: Stream, dst: torch.Tensor, src: torch.Tensor
-    ) -> None:
-        if not len(to):
-            return
-        if self.blocks:  # These methods read them bit by bit, and they could lie within `dst`.
-            to, source = to.copy(), source.copy()
-        for name in self.plan.methods:
-            if _METHODS[name](self, (to, source, stream, dst, src)):
-                # The host's memory is held only for an upload, and only for its first method.
-                if self.blocks and (self.kind == D2H or name != self.plan.methods[0]):
-                    methods.wait_for(stream)
-                return
-        raise methods.refused(stream, self.plan.methods)
+    def bind(self, name: str) -> Method:
+        method = _METHODS[name]
+        return lambda *job: method(self, job)
+
+    @functools.cached_property
+    def send_one(self) -> dma.Send | None:
+        return self.single.sender(self.single.plan.methods[0])
 
     @functools.cached_property
     def launch(self) -> Callable[[Stream, int, int, int, int], bool]:
         spans = self.caches.dst_span, self.caches.src_span
-        return indexed_kernel(self.engine, self.plan, self.caches.steps, spans)
+        return indexed_kernel(self.backend, self.plan, self.caches.steps, spans)
 
 
 def block_route(single: Route, caches: Caches, count: int) -> BlockRoute:
     """A server's counts vary from call to call, so those within a quarter share a route."""
-    dropped = max(0, count.bit_length() - 3)
-    return _block_route(single, caches, count >> dropped << dropped, torch.get_num_threads())
-
-
-@functools.lru_cache(maxsize=1024)
-def _block_route(single: Route, caches: Caches, count: int, threads: int) -> BlockRoute:
-    plan = plan_blocks(single.plan, count, max(caches.lengths), single.engine.limits, threads)
-    return BlockRoute(single, caches, plan, count)
+    dropped, threads = max(0, count.bit_length() - 3), torch.get_num_threads()
+    count = count >> dropped << dropped
+    route: BlockRoute | None = caches.routes.get(facts := (single, count, threads))
+    if route is None:
+        limits = single.backend.copy_engine.limits
+        plan = plan_blocks(single.plan, count, max(caches.lengths), limits, threads)
+        route = caches.routes[facts] = BlockRoute(single, caches, plan)
+    return route
 
 
 def _kernel(route: BlockRoute, job: _Job) -> bool:
     """In one launch, because a second could find the device full of other work."""
-    to, source, stream, dst, src = job
+    stream, dst, src, to, source = job
     count = len(to)
-    table = Table.take(route.engine, stream, to, source)
+    table = Table.take(stream, to, source)
     try:
         address = table.mapped()
         far = count * route.block_bytes > _NEAR_TABLE_BYTES and not stream._capturing()
         if far or address is None:
-            with methods.selected(stream):
+            with selected(stream):
                 address = table.upload(stream).data_ptr()
         return route.launch(stream, dst.data_ptr(), src.data_ptr(), address, count)
     finally:
@@ -95,15 +87,15 @@ def _kernel(route: BlockRoute, job: _Job) -> bool:
 
 
 def _batched(route: BlockRoute, job: _Job) -> bool:
-    to, source, stream, dst, src = job
-    engine, layout, caches = route.engine, route.plan.layout, route.caches
+    stream, dst, src, to, source = job
+    engine, layout, caches = route.backend.copy_engine, route.plan.layout, route.caches
     dst_start, src_start = dst.data_ptr(), src.data_ptr()
     (width, axes), (dst_step, src_step) = layout, caches.steps
-    if engine.indexed is not None:
-        written = dst_start, caches.lengths[0], dst_step
-        read = src_start, caches.lengths[1], src_step
-        engine.indexed(layout, written, read, to, source)
-        return True
+    if route.backend.is_host:
+        dst_length, src_length = caches.lengths
+        written = PagedCache(dst_start, dst_length, dst_step)
+        if engine.indexed(layout, written, PagedCache(src_start, src_length, src_step), to, source):
+            return True
     # Each entry costs the host a microsecond, so neighbours are joined.
     if dst_step == src_step == width:
         to, source, lengths = runs(to, source)
@@ -111,16 +103,14 @@ def _batched(route: BlockRoute, job: _Job) -> bool:
     else:
         sizes = np.full(len(to) * layout.rows, width)
     firsts = to * dst_step + dst_start, source * src_step + src_start
-    return dma.send_batch(engine, stream, route.kind, *dma.spread(axes, *firsts), sizes)
+    return dma.send_batch(engine, stream, route.plan.kind, *dma.spread(axes, *firsts), sizes)
 
 
 def _looped(route: BlockRoute, job: _Job) -> bool:
-    to, source, stream, dst, src = job
+    stream, dst, src, to, source = job
     pairs = list(zip(to.tolist(), source.tolist(), strict=True))
     single, dim, (dst_step, src_step) = route.single, route.caches.dim, route.caches.steps
     if route.send_one is not None:
-        if single.blocks:
-            methods.wait_for(stream)
         dst_start, src_start = dst.data_ptr(), src.data_ptr()
         for i, j in pairs:
             if not route.send_one(stream, dst_start + i * dst_step, src_start + j * src_step):
@@ -128,8 +118,8 @@ def _looped(route: BlockRoute, job: _Job) -> bool:
         else:
             return True
     plan = single.plan
-    if plan.methods[0] == "torch" and plan.content is Content.BYTES and not single.blocks:
-        with methods.selected(stream):
+    if plan.methods[0] == "torch" and plan.content is Content.BYTES and not single.blocking:
+        with selected(stream):
             for i, j in pairs:
                 dst.select(dim, i).copy_(src.select(dim, j))
     else:
@@ -140,9 +130,9 @@ def _looped(route: BlockRoute, job: _Job) -> bool:
 
 def _as_integers(route: BlockRoute, job: _Job) -> tuple[torch.Tensor, torch.Tensor]:
     """The caches with their blocks first, in a dtype that every indexing operator has."""
-    to, _, _, dst, src = job
-    plan, caches, operators = route.plan, route.caches, route.engine.limits.operators
-    if operators and len(to) * route.block_bytes < methods.WIDEN_BYTES:
+    _, dst, src, to, _ = job
+    plan, caches, operators = route.plan, route.caches, route.backend.copy_engine.limits.operators
+    if operators and len(to) * route.block_bytes < WIDEN_BYTES:
         dst, src = dst.view(WORDS[dst.itemsize]), src.view(WORDS[src.itemsize])
         return (
             (dst.movedim(caches.dim, 0), src.movedim(caches.dim, 0)) if caches.dim else (dst, src)
@@ -158,8 +148,8 @@ def _as_integers(route: BlockRoute, job: _Job) -> tuple[torch.Tensor, torch.Tens
 
 def _torch(route: BlockRoute, job: _Job) -> bool:
     """Gathers and scatters, a bounded amount at a time."""
-    to, source, stream, dst, src = job
-    count, kind = len(to), route.kind
+    stream, dst, src, to, source = job
+    count, kind = len(to), route.plan.kind
     dim, most = 0, _GATHER_BYTES
     if kind == H2H and are_columns(route.plan.layout):
         dim = route.caches.dim
@@ -168,11 +158,9 @@ def _torch(route: BlockRoute, job: _Job) -> bool:
         dst, src = _as_integers(route, job)
         if kind == H2H:
             most = _HOST_GATHER_BYTES * torch.get_num_threads()
-    if route.blocks:
-        methods.wait_for(stream)
-    with methods.selected(stream):
+    with selected(stream):
         if kind == D2D:
-            table = Table.take(route.engine, stream, to, source)
+            table = Table.take(stream, to, source)
             try:
                 written, read = table.upload(stream)[: 2 * count].long().view(2, count)
             finally:
@@ -194,8 +182,8 @@ def _torch(route: BlockRoute, job: _Job) -> bool:
 
 def _staged(route: BlockRoute, job: _Job) -> bool:
     """The host gathers into pinned buffers or scatters from them. The device does the rest."""
-    to, source, stream, _, _ = job
-    upload, size = route.kind == H2D, route.block_bytes
+    stream, _, _, to, source = job
+    upload, size = route.plan.kind == H2D, route.block_bytes
     order = 1 if upload else -1
     device, host = _as_integers(route, job)[::order]
     here, there = (to, source)[::order]
@@ -221,10 +209,9 @@ def _staged(route: BlockRoute, job: _Job) -> bool:
                 host.index_copy_(0, index, pinned)
 
         cross = block_route(single, caches, len(index)).run
-        return on_host, functools.partial(cross, *lists, stream, dst, src)
+        return on_host, functools.partial(cross, stream, dst, src, *lists)
 
-    methods.wait_for(stream)
-    with methods.selected(stream):
+    with selected(stream):
         return staging.pipeline(stream, range(0, len(here), count), steps, upload=upload)
 
 
