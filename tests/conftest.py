@@ -67,7 +67,8 @@ def run_python(tmp_path):
     """Runs a program in a new process, which must succeed quietly, and returns what it printed."""
 
     def run_python(source, *arguments, path=(), **variables):
-        folders = [Path(ds.__file__).parent.parent, *path, os.environ.get("PYTHONPATH", "")]
+        ours = Path(ds.__file__).parent.parent, Path(__file__).parent
+        folders = [*ours, *path, os.environ.get("PYTHONPATH", "")]
         environment = {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, folders)), **variables}
         result = subprocess.run(
             [sys.executable, "-c", textwrap.dedent(source), *arguments],

@@ -127,7 +127,16 @@ def test_no_two_classes_have_one_name():
 
 def test_torchs_private_names_stand_only_where_they_are_probed():
     gathered = "devstreams._core.private", "devstreams.backends.gpu.private"
-    python = {"_replace", "_asdict", "_fields_", "_type_", "_getframe", "_CFuncPtr", "_objects"}
+    python = {
+        "_replace",
+        "_asdict",
+        "_fields_",
+        "_type_",
+        "_getframe",
+        "_CFuncPtr",
+        "_get_running_loop",
+        "_objects",
+    }
     nodes = [(module, node) for module, tree in TREES.items() for node in ast.walk(tree)]
     ours = {
         getattr(node, "attr", None) or getattr(node, "id", None) or node.name

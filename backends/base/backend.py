@@ -48,6 +48,13 @@ class Backend(Generic[S]):
     event_class: Any
     #: Whether the host is the device: its memory is the host's, and host threads do its work.
     is_host: ClassVar[bool] = False
+    #: Whether a query or a record can block while a stream's launch queue is full. A wait with a
+    #: timeout then leaves those calls to another thread.
+    calls_can_block: ClassVar[bool] = False
+    #: The module that replays functions compiled with `mode="reduce-overhead"`, if there is one.
+    graph_trees: ClassVar[str | None] = None
+    #: Set in the child of a process that had the device, where nothing may call the driver.
+    is_lost = False
 
     def __init__(self) -> None:
         self.devices = {
@@ -251,8 +258,7 @@ class Backend(Generic[S]):
         except IndexError:
             raise DevStreamsError(
                 f"the {self.name} backend has at most {len(keys)} streams of this kind per device, "
-                f"and all those of {self.devices[index]} are alive, busy or current: drop or reuse "
-                "one"
+                f"and all those of {self.devices[index]} are alive or current: drop or reuse one"
             ) from None
 
     def import_stream(self, handle: int, index: int) -> Key:

@@ -72,6 +72,14 @@ class CopyEngine:
         """Whether a device tensor's bytes lie otherwise than its strides say."""
         return False
 
+    def pinned_range(self, address: int) -> range | None:
+        """The piece of pinned memory that holds this byte, or None if the driver knows of none.
+
+        Memory can be pinned in pieces, which a transfer may not cross. Where the driver never
+        tells, a storage whose first byte is pinned counts as one piece.
+        """
+        return None
+
     def linear(self, stream: Any, kind: int, dst: int, src: int, nbytes: int) -> bool:
         """One range of `nbytes` bytes."""
         return False

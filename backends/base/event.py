@@ -21,6 +21,8 @@ class EventPrimitives(torch.Event):
     _backend: Any
     #: Where it was last recorded.
     _stream: Any
+    #: None until the backend's stream class, if it wants to, notes the driver's handle here.
+    _native: Any
     #: Torch's `elapsed_time` refuses subclasses, so a second event beside this one keeps the time.
     _clock: Any = None
 

@@ -59,7 +59,11 @@ class CpuStream(Stream):
         return self.stream_id
 
     def _reset(self) -> None:
-        self._worker.log_failure()
+        worker = self._worker
+        if worker.idle():
+            worker.log_failure()
+        else:
+            worker.submit(worker.log_failure)
 
     def _idle(self) -> bool:
         return self._worker.idle()
@@ -78,10 +82,10 @@ class CpuStream(Stream):
             work()
             return
         storages = [tensor.untyped_storage() for tensor in tensors]
-        extents = [(storage.data_ptr(), storage.nbytes()) for storage in storages]
+        sizes = [storage.nbytes() for storage in storages]
 
         def checked() -> None:
-            if extents != [(storage.data_ptr(), storage.nbytes()) for storage in storages]:
+            if any(each.nbytes() < size for each, size in zip(storages, sizes, strict=True)):
                 raise DevStreamsError("a tensor's storage was resized while the work was queued")
             work()
 

@@ -103,9 +103,14 @@ class Worker:
             self._thread.join()
             self._attempt(task)
             return
-        self._tasks.append((next(_numbers), task))
+        entry = next(_numbers), task
+        self._tasks.append(entry)
         self._bell.ring()
-        self._thread.start()
+        try:
+            self._thread.start()
+        except RuntimeError:  # The call fails, so its work must not run later.
+            self._tasks.remove(entry)
+            raise
 
     def point(self) -> Point:
         """The place after the tasks queued so far."""

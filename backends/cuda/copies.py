@@ -52,9 +52,12 @@ API = Api(
         "linear": Prototype("cuMemcpyAsync", (c_uint64, c_uint64, c_size_t, c_void_p)),
         "pitched": Prototype("cuMemcpy2DAsync_v2", (c_void_p, c_void_p)),
         "batch": Prototype("cuMemcpyBatchAsync_v2", (*BATCH_PARAMETERS, c_void_p)),
+        "ask_pointer": Prototype("cuPointerGetAttributes", (c_uint, c_void_p, c_void_p, c_uint64)),
         "mapped": Prototype("cuMemHostGetDevicePointer_v2", (POINTER(c_uint64), c_void_p, c_uint)),
     },
     constants={
+        "range_start": Constant("CU_POINTER_ATTRIBUTE_RANGE_START_ADDR", 11),
+        "range_size": Constant("CU_POINTER_ATTRIBUTE_RANGE_SIZE", 12),
         "unified": Constant("CU_MEMORYTYPE_UNIFIED", 4),
         "in_stream_order": Constant("CU_MEMCPY_SRC_ACCESS_ORDER_STREAM", 1),
         "invalid": Constant("CUDA_ERROR_INVALID_VALUE", 1),

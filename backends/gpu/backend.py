@@ -43,6 +43,8 @@ class GpuBackend(Backend[GpuStream]):
     device_code = 1
     event_class = Event
     max_streams = None
+    calls_can_block = True
+    graph_trees = "torch._inductor.cudagraph_trees"
     api: ClassVar[Api]
 
     def __init__(self, driver: Driver) -> None:
@@ -50,13 +52,17 @@ class GpuBackend(Backend[GpuStream]):
         self.driver = driver
         self.private = GpuPrivate(self)
         self.tracer = GpuTracer(self, self.private.trace)
+        self._idle_streams: dict[int, GpuStream] = {}
         self._priorities: dict[int, tuple[int, int]] = {}
 
-        # These return within a microsecond, so releasing the GIL would cost more than the call.
         functions = self.api.functions
-        self.record_event = driver.bare(functions["record_event"], keep_gil=True)
-        self.wait_event = driver.bare(functions["wait_event"], keep_gil=True)
-        self.query_stream = driver.bare(functions["query_stream"], keep_gil=True)
+        # These block while a launch queue is full, so other threads must be able to run.
+        self.record_event = driver.bare(functions["record_event"])
+        self.wait_event = driver.bare(functions["wait_event"])
+        self.query_stream = driver.bare(functions["query_stream"])
+        self._create_event = driver.bare(functions["create_event"])
+        self._destroy_event = driver.bare(functions["destroy_event"])
+        # These always return within a microsecond, so releasing the GIL would cost more.
         self.is_capturing = driver.bare(functions["is_capturing"], keep_gil=True)
         self.exchange_mode = driver.bare(functions["exchange_capture_mode"], keep_gil=True)
         self.not_ready = self.api.constants["not_ready"].value
@@ -76,8 +82,25 @@ class GpuBackend(Backend[GpuStream]):
 
     def activate(self) -> None:
         """Gives this thread the current device's context, which a new thread lacks."""
-        # Any call into the runtime does it. This one is allowed in a graph capture.
-        torch.Event("cuda").record()
+        # Any call into the runtime does it. This one is allowed in a graph capture, and releases
+        # the GIL.
+        torch.cuda.Event().record()  # type: ignore[no-untyped-call]
+
+    def handle_of(self, event: torch.Event, index: int) -> Any:
+        """The driver's event behind one of torch's, in the form that ctypes passes fastest.
+
+        Torch makes it at the first record, and keeps the GIL meanwhile. Making one blocks while any
+        thread is stuck in a launch, and recording blocks on a full stream. So a trial without the
+        GIL comes first, and the record goes to a stream that is always idle.
+        """
+        if not event.event_id:
+            if index not in self._idle_streams:
+                self._idle_streams[index] = self.stream_for(self.create_stream(index, 0))
+            trial = c_void_p()
+            if not self._create_event(byref(trial), self.api.constants["no_timing"].value):
+                self._destroy_event(trial)
+            torch.Event.record(event, self._idle_streams[index])
+        return c_void_p.from_param(event.event_id)
 
     def _call(self, index: int, name: str, *arguments: object) -> None:
         with DeviceGuard(self, index):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
-from ctypes import byref, c_size_t, c_void_p
+from ctypes import addressof, byref, c_int, c_size_t, c_void_p, sizeof
 from typing import Any
 
 from devstreams import DeviceGuard
@@ -59,6 +59,14 @@ class GpuCopyEngine(CopyEngine):
         if status and status not in self._refusals:
             raise self.backend.driver.error(self.api.functions[name], status)
         return not status
+
+    def pinned_range(self, address: int) -> range | None:
+        constants, found = self.api.constants, (c_size_t * 2)()
+        names = (c_int * 2)(constants["range_start"].value, constants["range_size"].value)
+        places = (c_void_p * 2)(addressof(found), addressof(found) + sizeof(c_size_t))
+        failed = self._calls["ask_pointer"](2, names, places, address)
+        start, size = found
+        return range(start, start + size) if size and not failed else None
 
     def mapped(self, stream: Any, address: int) -> int | None:
         found = self._pointer()

@@ -13,6 +13,8 @@ _QUICKER = {
     "restore_device": "_cuda_maybeExchangeDevice",
 }
 
+_SENT = "a tensor that was sent to another process is not guarded"
+
 
 class GpuPrivate:
     """Made with the backend, since a build of torch for the CPU has none of these."""
@@ -25,6 +27,11 @@ class GpuPrivate:
         found = {method: private_or(path, None) for method, path in raw.items()}
         if all(found.values()):
             vars(backend).update(found)
+        # Unlike `resizable`, it also knows a storage that was sent to another process.
+        standard = private_or("torch._C:_has_Standard_Deleter", None, _SENT)
+        pointer_of = private_or("torch:UntypedStorage->_cdata", None, _SENT)
+        if standard and pointer_of:
+            vars(backend).update(owns=lambda storage: standard(pointer_of(storage)))
         self.stall = PrivateNames("testing.stall on a GPU", spin="torch._C:_cuda_sleep")
         self.has_nccl = bool(
             private_or("torch._C:_nccl_all_reduce", None, "collectives use copies")

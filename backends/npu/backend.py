@@ -29,6 +29,7 @@ class NpuBackend(Backend[NpuStream]):
 
     name = device_type = "npu"
     device_code = 20
+    graph_trees = "torch_npu.npu._graph_tree"
     stream_class = NpuStream
     event_class = NpuEvent
 

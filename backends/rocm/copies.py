@@ -18,12 +18,17 @@ API = Api(
             (c_void_p, c_size_t, c_void_p, c_size_t, c_size_t, c_size_t, c_int, c_void_p),
         ),
         "batch": Prototype("hipMemcpyBatchAsync", (*BATCH_PARAMETERS, c_void_p, c_void_p)),
+        "ask_pointer": Prototype(
+            "hipDrvPointerGetAttributes", (c_uint, c_void_p, c_void_p, c_void_p)
+        ),
         "mapped": Prototype("hipHostGetDevicePointer", (POINTER(c_void_p), c_void_p, c_uint)),
     },
     constants={
         "h2d": Constant("hipMemcpyHostToDevice", H2D),
         "d2h": Constant("hipMemcpyDeviceToHost", D2H),
         "d2d": Constant("hipMemcpyDeviceToDevice", D2D),
+        "range_start": Constant("HIP_POINTER_ATTRIBUTE_RANGE_START_ADDR", 11),
+        "range_size": Constant("HIP_POINTER_ATTRIBUTE_RANGE_SIZE", 12),
         "invalid": Constant("hipErrorInvalidValue", 1),
         "invalid_pitch": Constant("hipErrorInvalidPitchValue", 12),
         "unsupported": Constant("hipErrorNotSupported", 801),

@@ -5,10 +5,11 @@ from __future__ import annotations
 import torch
 
 from devstreams._copies.geometry import Geometry
-from devstreams._copies.planner import Content
+from devstreams._copies.planner import Content, Reach
 from devstreams._core import private, registry
 from devstreams._core.arguments import describe
 from devstreams._core.containers import has_own_memory
+from devstreams._core.sentries import sentry_of
 from devstreams._core.stream import Stream, StreamLike, as_stream
 from devstreams.backends.base import H2H, Backend
 
@@ -66,6 +67,24 @@ def check_range(name: str, tensor: torch.Tensor, itemsize: int, nbytes: int) -> 
         end = start + nbytes
         raise ValueError(f"{name} needs bytes {start} to {end}, but its storage has {size}")
     return -1 if address == start and nbytes else address | start
+
+
+def reach_of(backend: Backend, tensor: torch.Tensor, nbytes: int) -> Reach:
+    """How the device gets at the `nbytes` that start with a host tensor's first element."""
+    storage = tensor.untyped_storage()
+    sentry = sentry_of(storage)
+    if sentry.pinned:
+        return Reach.DIRECT
+    # Of a conjugate view, torch would make a pageable copy and ask about that.
+    if not backend.is_pinned(tensor.conj() if tensor.is_conj() else tensor):
+        return Reach.PAGEABLE
+    engine, start = backend.copy_engine, storage.data_ptr()
+    piece = engine.pinned_range(start)
+    if piece is None or start + storage.nbytes() <= piece.stop:
+        sentry.pinned = not backend.is_host
+        return Reach.DIRECT
+    piece = engine.pinned_range(tensor.data_ptr())
+    return Reach.DIRECT if piece and tensor.data_ptr() + nbytes <= piece.stop else Reach.IN_PIECES
 
 
 def spans_meet(geometry: Geometry, dst: torch.Tensor, src: torch.Tensor) -> bool:

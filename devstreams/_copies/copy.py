@@ -11,6 +11,9 @@ from devstreams._copies.geometry import of_views
 from devstreams._copies.methods.runner import Route
 from devstreams._copies.planner import Content
 from devstreams._copies.routes import queue, recall, route_for
+from devstreams._copies.wrappers import Pair, inner_pairs
+from devstreams._core import private
+from devstreams._core.containers import PLAIN
 from devstreams._core.eager import eager
 from devstreams._core.event import Event
 from devstreams._core.stream import Stream, StreamLike
@@ -51,6 +54,8 @@ def copy(
 
     A `dst` that overlaps itself or `src` raises `ValueError`, and nothing is written.
     """
+    if type(dst) not in PLAIN and (pairs := inner_pairs(dst, src)):
+        return _copy_inside(dst, pairs, stream, method)
     target, route = _prepare(dst, src, stream, method)
     return queue("copy", route, target, dst, src, stream is not None)
 
@@ -60,8 +65,23 @@ def plan_copy(
     dst: torch.Tensor, src: torch.Tensor, *, stream: StreamLike | None = None
 ) -> CopyPlan:
     """Which method `copy` would take, and whether it would block. It raises what `copy` would."""
-    _, route = _prepare(dst, src, stream, None)
-    return described(route)
+    routes = [_prepare(*pair, stream, None) for pair in inner_pairs(dst, src) or [(dst, src)]]
+    return described(max((route for _, route in routes), key=lambda route: route.blocking))
+
+
+def _copy_inside(
+    wrapper: torch.Tensor, pairs: list[Pair], stream: StreamLike | None, method: str | None
+) -> Event:
+    prepared = [(*_prepare(*pair, stream, method), *pair) for pair in pairs]
+    private.increment_version((wrapper,))
+    events = [
+        queue("copy", route, target, dst, src, stream is not None)
+        for target, route, dst, src in prepared
+    ]
+    for event in events[:-1]:  # The tensors of one wrapper can be on the host and on a device.
+        if event.device != events[-1].device:
+            event.synchronize()
+    return events[-1]
 
 
 def _prepare(

@@ -13,6 +13,14 @@ from devstreams._core.strides import Axis, Layout, merged, overlaps_itself, span
 from devstreams.backends.base import D2D, D2H, H2D, H2H
 
 _QUANTIZED = (torch.qint8, torch.quint8, torch.qint32, torch.quint4x2, torch.quint2x4)
+_USUAL_FUNCTIONS = (
+    vars(torch.Tensor)["__torch_function__"].__func__,
+    torch.nn.Parameter.__torch_function__,
+)
+# Torch's operators take these. Most of the others, such as `uint4`, it can only view.
+_COMPUTABLE = {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
+_COMPUTABLE |= {torch.float16, torch.bfloat16, torch.float32, torch.float64}
+_COMPUTABLE |= {torch.complex64, torch.complex128}
 
 
 class Side(NamedTuple):
@@ -42,7 +50,7 @@ class Geometry:
     #: The sizes of the tensors' elements.
     dst_size: int
     src_size: int
-    #: Whether the tensors only say where the layout starts.
+    #: Whether, for a copy of bytes, the tensors only say where the layout starts.
     anchors: bool = False
     #: It has a bit set wherever an offset has that will be added to either address.
     offsets: int = 0
@@ -70,13 +78,27 @@ def _broadcast(shape: tuple[int, ...], strides: tuple[int, ...], to: tuple[int, 
     return [*[0] * added, *kept]
 
 
+def _is_ordinary(kind: Any) -> bool:
+    """False for a subclass that could make something else of `copy_`."""
+    function = getattr(kind.__torch_function__, "__func__", kind.__torch_function__)
+    return kind in PLAIN or (
+        function in _USUAL_FUNCTIONS
+        and kind.__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+        and kind.copy_ is torch.Tensor.copy_
+    )
+
+
 def of_views(dst: Side, src: Side) -> Geometry:
     """For `dst.copy_(src)`."""
     kind, device_type, device_index = direction(dst.device, src.device)
     content = Content.BYTES if dst.dtype is src.dtype else Content.CONVERTED
     if kind == D2D and dst.device != src.device:
         content = Content.OPAQUE
-    if not {dst.kind, src.kind} <= PLAIN or dst.dtype in _QUANTIZED or src.dtype in _QUANTIZED:
+    if (
+        not (_is_ordinary(dst.kind) and _is_ordinary(src.kind))
+        or dst.dtype in _QUANTIZED
+        or src.dtype in _QUANTIZED
+    ):
         content = Content.TRACKED
     broadcast = _broadcast(src.shape, src.strides, dst.shape)
     check_writable(dst)
@@ -95,6 +117,7 @@ def of_views(dst: Side, src: Side) -> Geometry:
         is_complex=dst.dtype.is_complex or src.dtype.is_complex,
         dst_size=dst.dtype.itemsize,
         src_size=src.dtype.itemsize,
+        anchors=dst.dtype not in _COMPUTABLE,
     )
 
 

@@ -33,6 +33,16 @@ class Content(enum.IntEnum):
     TRACKED = 3
 
 
+class Reach(enum.IntEnum):
+    """How the device gets at the two sides of a copy."""
+
+    #: By itself: they are pinned, or on devices that need no help from the host.
+    DIRECT = 0
+    PAGEABLE = 1
+    #: The host's side is only partly pinned, or in several pieces. Drivers take it for neither.
+    IN_PIECES = 2
+
+
 class Plan(NamedTuple):
     #: Best first. A later one runs if the driver refuses those before it.
     methods: tuple[str, ...]
@@ -92,10 +102,10 @@ def _best_bounce(layout: Layout, kind: int, alignment: int, limits: Limits) -> t
 
 
 def plan(
-    layout: Layout, kind: int, alignment: int, content: Content, limits: Limits, *, reachable: bool
+    layout: Layout, kind: int, alignment: int, content: Content, limits: Limits, reach: Reach
 ) -> Plan:
-    """`alignment` is that of the two first addresses. Pinned memory is `reachable`."""
-    word, cover = layout.word(alignment), 1
+    """`alignment` is that of the two first addresses."""
+    word, cover, reachable = layout.word(alignment), 1, reach is Reach.DIRECT
     as_bytes, on_host = content is Content.BYTES, H2H in limits.linear
     times = raw_costs(layout, kind, word, limits) if as_bytes and (reachable or on_host) else {}
     waits: tuple[str, ...] = ("torch",)
@@ -103,6 +113,8 @@ def plan(
         times["torch"], waits = costs.on_device(layout, word), ()
     elif on_host and content is not Content.TRACKED:
         times["torch"], waits = 0, ()  # It has all the host's threads.
+    elif kind != H2H and content is Content.TRACKED and reachable:
+        times["torch"], waits = 0, ()
     elif kind != H2H and content <= Content.CONVERTED:
         dma = min(times.get("contiguous", math.inf), times.get("pitched", math.inf))
         if dma <= costs.bounced(layout, costs.crossing(layout), cover):
@@ -111,8 +123,10 @@ def plan(
         elif reachable and (as_bytes or limits.operators):
             times["bounced"], cover = _best_bounce(layout, kind, alignment, limits)
         times = {name: time for name, time in times.items() if time < math.inf}
-        direct = limits._replace(pageable=limits.pageable and as_bytes and not reachable)
+        direct = limits._replace(pageable=limits.pageable and as_bytes and reach is Reach.PAGEABLE)
         waits = ranked(costs.pageable(layout, kind, pitched_axis(layout, limits), direct))
+        if reach is Reach.IN_PIECES:
+            waits = "staged", "torch"
     methods = *ranked(times), *waits
     return Plan(methods, frozenset(waits), layout, kind, word, content, cover)
 

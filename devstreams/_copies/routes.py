@@ -13,13 +13,14 @@ from typing import Any, TypeVar
 import torch
 
 from devstreams._copies import checks, planner
-from devstreams._copies.geometry import Geometry, Side, of_views
+from devstreams._copies.geometry import Geometry, Side, of_layout, of_views
 from devstreams._copies.methods.runner import Route
-from devstreams._copies.planner import Content
+from devstreams._copies.planner import Content, Reach
 from devstreams._core import private
 from devstreams._core.containers import has_own_memory
 from devstreams._core.event import Event
 from devstreams._core.observer import Views
+from devstreams._core.sentries import sentry_of, wait_for
 from devstreams._core.stream import Stream, check_host_wait
 from devstreams._core.strides import WIDEST_WORD
 from devstreams._core.submit import submit
@@ -28,6 +29,7 @@ from devstreams.backends.base import D2D, D2H, H2D, Backend
 G = TypeVar("G", bound=Geometry)
 
 _BYTES, _OPAQUE, _TRACKED = Content.BYTES, Content.OPAQUE, Content.TRACKED
+_DIRECT = Reach.DIRECT
 _MOST_KNOWN = 4096
 
 _known: dict[tuple[object, ...], Any] = {}
@@ -69,23 +71,32 @@ def route_for(
         content = _TRACKED
     kind, alignment = geometry.kind, offsets & -offsets
     if kind == D2D:
-        reachable = geometry.one_device or backend.copy_engine.limits.peers
-    elif content >= _OPAQUE:
-        reachable = False
+        direct = geometry.one_device or backend.copy_engine.limits.peers
+        reach = _DIRECT if direct else Reach.PAGEABLE
+    elif content >= _OPAQUE and not (
+        content is _TRACKED and offsets > 0 and _is_flat(geometry, dst, src)
+    ):
+        reach = Reach.PAGEABLE
+    elif kind == H2D:
+        reach = checks.reach_of(backend, src, geometry.src_span)
     else:
-        if content is not _BYTES:  # Of a conjugate view, torch would make a pageable copy and ask.
-            dst, src = (side.conj() if side.is_conj() else side for side in (dst, src))
-        reachable = (kind == H2D or backend.is_pinned(dst)) and (
-            kind == D2H or backend.is_pinned(src)
-        )
-    route: Route | None = geometry.routes.get(facts := (backend, content, reachable, alignment))
+        reach = checks.reach_of(backend, dst, geometry.dst_span)
+        if kind != D2H:
+            reach = max(reach, checks.reach_of(backend, src, geometry.src_span))
+    route: Route | None = geometry.routes.get(facts := (backend, content, reach, alignment))
     if route is None:
-        reachable = reachable or (kind != D2D and not geometry.layout.width)
+        reach = reach if geometry.layout.width or kind == D2D or content is _TRACKED else _DIRECT
         limits = backend.copy_engine.limits
-        plan = planner.plan(geometry.layout, kind, alignment, content, limits, reachable=reachable)
-        itemsize = None if geometry.anchors else geometry.dst_size
+        plan = planner.plan(geometry.layout, kind, alignment, content, limits, reach)
+        itemsize = None if geometry.anchors and content is _BYTES else geometry.dst_size
         route = geometry.routes[facts] = Route(backend, plan, itemsize, _copy_part)
     return route if method is None else route.insisting_on(method)
+
+
+def _is_flat(geometry: Geometry, dst: torch.Tensor, src: torch.Tensor) -> bool:
+    """Whether `copy_` would queue one transfer, and leave the host nothing to do."""
+    lazy = any(side.is_conj() or side.is_neg() or side.is_quantized for side in (dst, src))
+    return not (lazy or geometry.layout.axes) and dst.dtype is src.dtype
 
 
 def _copy_part(
@@ -97,7 +108,7 @@ def _copy_part(
 ) -> None:
     """One step of a method that goes through a buffer."""
     geometry, backend = recall(make, dst, src, *details), stream._backend
-    content = _BYTES if geometry.anchors else checks.content_of(geometry, backend, dst, src)
+    content = _BYTES if make is of_layout else checks.content_of(geometry, backend, dst, src)
     route_for(geometry, backend, dst, src, content).run(stream, dst, src)
 
 
@@ -114,6 +125,10 @@ def queue(
     """Submits a copy that has been checked. `ordered` is whether `stream=` was given."""
     if route.blocking:  # Before the ordering, which would draw the stream into a capture.
         check_host_wait(stream, None, stream._capturing())
+    if route.plan.kind == D2H and not route.blocking:
+        sentry_of(dst.untyped_storage()).written = True
+    elif route.tracked and route.plan.kind == H2D and not route.blocking:
+        _await_downloads(src)
     if stream._backend.is_host and not route.tracked:
         # It may run later. These keep today's shapes and storages, and have their own counters.
         work = functools.partial(_run_later, route, stream._shared, dst.data, src.data, *indices)
@@ -125,6 +140,14 @@ def queue(
     )  # fmt: skip
     assert done is not None
     return done
+
+
+def _await_downloads(host: torch.Tensor) -> None:
+    """A subclass may read the host's side at once, which an earlier copy may still be filling."""
+    sentry = sentry_of(host.untyped_storage())
+    for stream, hold in list(sentry.holds.values()) if sentry.written else ():
+        if hold.objects is not None and not stream._capturing():
+            wait_for(stream, hold)
 
 
 def _run_later(route: Route, *arguments: Any) -> None:

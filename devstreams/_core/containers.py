@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import array
 import collections
+import contextlib
 import copy
 import dataclasses
+import logging
 import operator
 import types
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set, ValuesView
@@ -23,6 +25,8 @@ PLAIN = frozenset((torch.Tensor, torch.nn.Parameter))
 SCALARS = frozenset((type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device))
 
 _WITHOUT_OBJECTS = (str, bytes, bytearray, memoryview, range, array.array, collections.UserString)
+# Their attributes lead to the whole program.
+_CODE = (type, types.ModuleType, types.FunctionType, logging.Logger, torch.Stream, torch.Event)
 _COMPRESSED_ROWS = (torch.sparse_csr, torch.sparse_bsr)
 _COMPRESSED_COLUMNS = (torch.sparse_csc, torch.sparse_bsc)
 
@@ -85,10 +89,11 @@ def rebuilt(
     return make([rebuilt(item, change, is_leaf) for item in items])
 
 
-def leaves(value: object) -> list[Any]:
+def leaves(value: object, *, attributes: bool = False) -> list[Any]:
     """All that `value` holds at any depth, once each and in order, but scalars and containers.
 
-    A module counts as a container of its parameters and buffers.
+    A module counts as a container of its parameters and buffers. With `attributes`, the search also
+    goes through the attributes of every other object, modules included.
     """
     found: list[Any] = []
     pending = [value]
@@ -100,25 +105,44 @@ def leaves(value: object) -> list[Any]:
         seen[id(item)] = item
         if isinstance(item, torch.Tensor):
             found.append(item)
-        elif isinstance(item, torch.nn.Module):
+        elif isinstance(item, torch.nn.Module) and not attributes:
             pending += [*item.parameters(), *item.buffers()]
         elif (container := opened(item)) is not None:
             pending += reversed(container[0])
         else:
             found.append(item)
+            if attributes and not isinstance(item, _CODE):
+                pending += _attributes(item)
     return found
 
 
-def tensors_in(value: object) -> list[torch.Tensor]:
+def _attributes(item: object) -> list[object]:
+    slots = [
+        slot
+        for kind in type(item).__mro__
+        if "__slots__" in vars(kind)
+        for slot in vars(kind).values()
+        if isinstance(slot, types.MemberDescriptorType)
+    ]
+    found = [*getattr(item, "__dict__", {}).values()]
+    for slot in slots:
+        with contextlib.suppress(AttributeError):  # It has not been set.
+            found.append(slot.__get__(item))
+    return found
+
+
+def tensors_in(value: object, *, attributes: bool = False) -> list[torch.Tensor]:
     """The tensors among the `leaves` of `value`."""
     if isinstance(value, torch.Tensor):
         return [value]
-    return [leaf for leaf in leaves(value) if isinstance(leaf, torch.Tensor)]
+    return [leaf for leaf in leaves(value, attributes=attributes) if isinstance(leaf, torch.Tensor)]
 
 
-def memory_in(value: object) -> list[torch.Tensor]:
+def memory_in(value: object, *, attributes: bool = False) -> list[torch.Tensor]:
     """The dense tensors whose storages hold the data of the tensors in `value`."""
-    return [part for tensor in tensors_in(value) for part in dense_parts(tensor)]
+    return [
+        part for tensor in tensors_in(value, attributes=attributes) for part in dense_parts(tensor)
+    ]
 
 
 def has_own_memory(tensor: torch.Tensor) -> bool:

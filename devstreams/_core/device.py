@@ -8,7 +8,7 @@ from typing_extensions import Self
 from devstreams._core import registry, scopes
 from devstreams._core.arguments import integer
 from devstreams._core.eager import eager
-from devstreams._core.scopes import local
+from devstreams._core.scopes import Scope, local, running_loop
 from devstreams.backends.base import Backend, DeviceLike
 
 
@@ -31,7 +31,10 @@ class DeviceGuard:
 
     @eager
     def __enter__(self) -> Self:
-        local.scopes.append((self, self._restore, (self._exchange(self._index),), None))
+        previous = self._exchange(self._index)
+        scope: Scope = self, self._restore, (previous,), None
+        changed = previous != self._index and running_loop() is not None
+        local.scopes.append(scopes.in_task(scope) if changed else scope)
         return self
 
     __exit__ = scopes.leave

@@ -7,14 +7,13 @@ import contextlib
 import functools
 import logging
 import math
-import time
 from collections.abc import Callable, Generator
 from typing import Any
 
 import torch
 from typing_extensions import Self
 
-from devstreams._core import registry
+from devstreams._core import registry, scopes
 from devstreams._core.arguments import describe, flag
 from devstreams._core.eager import eager, refuse_tracing
 from devstreams._core.errors import DevStreamsError
@@ -27,7 +26,6 @@ from devstreams.backends.base import Backend, DeviceLike, EventPrimitives
 
 _log = logging.getLogger("devstreams")
 _allocate = torch.Event.__new__
-_TURNS_SECONDS = 1e-3
 
 
 class Event(EventPrimitives):
@@ -40,7 +38,8 @@ class Event(EventPrimitives):
 
     # Every event sets these. The rest are in a dictionary, which most events never need.
     __slots__ = (
-        "__dict__", "_backend", "_captured", "_duties", "_finished", "_index", "_serial", "_stream",
+        "__dict__", "_backend", "_captured", "_duties", "_finished", "_index", "_native",
+        "_serial", "_stream",
     )  # fmt: skip
 
     _backend: Backend[Stream]
@@ -73,6 +72,7 @@ class Event(EventPrimitives):
         """An event that lacks only what `_record_on` sets."""
         self = _allocate(cls, backend.devices[index])
         self._backend, self._index, self._finished, self._duties = backend, index, -1, []
+        self._native = None
         return self
 
     @property
@@ -150,7 +150,10 @@ class Event(EventPrimitives):
         was never recorded raises `DevStreamsError`.
         """
         target, source = self._target(stream, -1), self._recorded_on()
+        serial = self._serial
         target._wait_observed(target._wait, self)
+        if source._until_waited and target._shared is not source:
+            source._until_waited.release(serial, target)
         if stream is None and target.device_index != source.device_index:
             # Operators on that device's tensors run on its own current stream.
             self.wait(self._backend.current(source.device_index))
@@ -224,15 +227,10 @@ class Event(EventPrimitives):
     def __await__(self) -> Generator[Any, None, None]:
         """Waits without blocking the asyncio loop. Cancelling stops the wait, not the work."""
         check_host_wait(self._recorded_on(), None, self._captured)
-        # Waking another thread and being woken by it takes longer than a short copy does.
-        deadline = time.perf_counter() + _TURNS_SECONDS
-        while not self.query():
-            if time.perf_counter() < deadline:
-                yield  # The loop's other tasks take a turn.
-            else:
-                yield from self._future()
-                self.query()  # It raises if the work failed.
-                return
+        scopes.refuse_await()
+        if not self.query():
+            yield from self._future()
+            self.query()  # It raises if the work failed.
 
     def _future(self) -> asyncio.Future[None]:
         loop = asyncio.get_running_loop()
@@ -262,5 +260,6 @@ class Event(EventPrimitives):
     def _reached(self, serial: int) -> None:
         self._raise_failure()
         self._finished = serial
+        self._recorded_on()._release_finished(serial)
         for observer in observers:
             observer.reached(self)

@@ -9,7 +9,6 @@ from __future__ import annotations
 import collections
 import contextlib
 import itertools
-from collections.abc import Callable
 from typing import Any
 
 from devstreams.backends.base import EventPrimitives, StreamPrimitives
@@ -24,11 +23,16 @@ class Hold:
 
     __slots__ = ("event", "objects", "serial")
 
-    def __init__(self, event: EventPrimitives, serial: int, objects: Any) -> None:
-        #: None once it has been released. If it is recorded again, a stand-in takes its place.
-        self.event: EventPrimitives | None = event
+    def __init__(self, event: EventPrimitives | None, serial: int, objects: Any) -> None:
+        #: If it is recorded again, a stand-in takes its place.
+        self.event = event
         self.serial = serial
+        #: None once they have been released.
         self.objects = objects
+
+    def pass_to(self, stream: Any) -> None:
+        """`stream` has waited for the work, and takes over the care of the objects."""
+        raise NotImplementedError
 
 
 class Holds(collections.deque[Hold]):
@@ -41,32 +45,51 @@ class Holds(collections.deque[Hold]):
         super().__init__()
         self.stream = stream
 
-    def add(self, hold: Hold) -> None:
-        self.append(hold)
-        busy.add(self)
-
-    def release(self, may_go: Callable[[Hold], bool]) -> None:
-        """Lets go of the oldest holds, for as long as `may_go` says so."""
+    def release(self, serial: int, waiter: StreamPrimitives | None = None) -> None:
+        """Lets go of the holds up to `serial`, whose work is done or was waited for by `waiter`."""
         while self:
             try:
                 hold = self[0]
-            except IndexError:  # Another thread has just taken the last.
-                return
-            if hold.event is not None and not may_go(hold):
-                return
-            hold.event = hold.objects = None
-            with contextlib.suppress(ValueError):
+                if hold.serial > serial and hold.event is not None:
+                    return
+                if waiter is not None:
+                    hold.pass_to(waiter)
+                hold.event = hold.objects = None
                 self.remove(hold)
+            except (IndexError, ValueError):  # Another thread has just taken it.
+                continue
 
-    def release_finished(self, may_go: Callable[[Hold], bool] | None = None) -> None:
-        """Lets go of what the device is done with. By default the driver is asked which that is."""
+    def release_finished(self, serial: int | None = None) -> None:
+        """Lets go of what the device is done with. Without a `serial`, the driver is asked."""
         stream = self.stream
-        with contextlib.suppress(RuntimeError):
+        try:
             # Freeing pinned memory records events on its streams, which a capture swallows.
             if stream._lender is None and stream._capturing():
                 return
+        except RuntimeError:
+            pass
+        # Freeing another library's pinned memory would otherwise break a capture elsewhere.
         with stream._backend.polling():
-            self.release(may_go or _is_finished)
+            self.release(self._last_finished() if serial is None else serial)
+
+    def _last_finished(self) -> int:
+        """The serial of the last hold that is done, by bisection. Usually all are."""
+        finished, low, high = 0, 0, len(self)
+        position = high - 1
+        while low < high:
+            try:
+                hold = self[position]
+            except IndexError:
+                break
+            event = hold.event
+            if event is not None and is_over(event) and hold.event is event:
+                finished, low = hold.serial, position + 1
+            elif event is None:  # Another thread is releasing it, or was until Ctrl-C came.
+                break
+            else:
+                high = position
+            position = (low + high) // 2
+        return finished
 
 
 #: Every `Holds` that is not empty, and some that have just been emptied.
@@ -90,11 +113,6 @@ def move_to_device_of(stream: StreamPrimitives) -> None:
     """For a thread of ours. It starts on device 0, and would create a context there."""
     with contextlib.suppress(RuntimeError):
         stream._backend.exchange_device(stream.device_index)
-
-
-def _is_finished(hold: Hold) -> bool:
-    event = hold.event
-    return event is None or (is_over(event) and hold.event is event)
 
 
 def is_over(event: EventPrimitives) -> bool:

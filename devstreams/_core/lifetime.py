@@ -1,8 +1,14 @@
-"""Memory outlives the work: keeps tensors valid until a stream is done with them."""
+"""Memory outlives the work, and no longer.
+
+Device memory is *held* by a reference until another stream waits for the work, and then *guarded*
+for that stream. The guard does nothing on the stream that made the allocation, so there a dropped
+tensor is reusable at once. Memory that the allocator cannot guard is held until the work is done.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from typing import TypeAlias
 
 import torch
 
@@ -13,66 +19,147 @@ from devstreams._core.event import Event
 from devstreams._core.holds import Hold
 from devstreams._core.monitor import monitor
 from devstreams._core.observer import observers
+from devstreams._core.sentries import Sentry, guard, sentry_of
 from devstreams._core.stream import Stream, StreamLike, as_stream
+
+#: With its storage, since `tensor.data = ...` frees one although the tensor is held.
+Held: TypeAlias = tuple[torch.Tensor, torch.UntypedStorage]
 
 # Beside a transfer this large a sweep is free, and it keeps the pinned pool from growing.
 _SWEEP_BYTES = 1 << 20
 
+# A byte on each device, for `_announce` to copy into.
+_scratch: dict[torch.device, torch.Tensor] = {}
 
-def protect(stream: Stream, tensors: Sequence[torch.Tensor], done: Event | None = None) -> None:
+
+class Claim(Hold):
+    """A hold on tensors, which passes to the stream that waits for their work.
+
+    While a branch's function runs, its claim has no event, and the serial 0.
+    """
+
+    __slots__ = ()
+
+    def pass_to(self, stream: Stream) -> None:
+        objects: list[Held] = self.objects or []
+        protect(stream, [tensor for tensor, _ in objects], storages=[each for _, each in objects])
+
+
+def protect(
+    stream: Stream,
+    tensors: Sequence[torch.Tensor],
+    done: Event | None = None,
+    *,
+    until_waited: bool = False,
+    storages: Sequence[torch.UntypedStorage] | None = None,
+) -> None:
     """Keeps the memory of dense `tensors` from being reused until the work now on `stream` is done.
 
-    `done` is an event after that work, if the caller has one.
+    `done` is an event after that work, if the caller has one. `until_waited` says that the
+    tensors probably belong to another stream, which will wait for the work. `storages` are those
+    that the tensors had when the work was queued.
     """
-    held = []
-    for tensor in tensors:
-        storage = tensor.untyped_storage()
-        if not _guard(tensor, storage, stream):
-            held.append(storage)
-    if held:
-        hold(stream, held, done, sweep=held[0].nbytes() >= _SWEEP_BYTES)
+    key = stream._key
+    claimed: list[Held] = []
+    unguarded: list[torch.UntypedStorage] = []
+    for position, tensor in enumerate(tensors):
+        storage = tensor.untyped_storage() if storages is None else storages[position]
+        sentry = sentry_of(storage)
+        if key in sentry.guarded:
+            continue
+        if sentry.holds and sentry.has_running_branch(stream):
+            continue  # It ends after this work.
+        if tensor.is_cpu:
+            if sentry.pinned and key not in sentry.announced:
+                _announce(stream, storage, sentry)
+            unguarded.append(storage)
+        elif until_waited:
+            claimed.append((tensor, storage))
+        elif not guard(stream, storage, sentry, tensor):
+            unguarded.append(storage)
+    if (claimed or unguarded) and not (stream._backend.is_host and stream._idle()):
+        _hold(stream._shared, done or stream._mark(), claimed, unguarded)
     for observer in observers:
         observer.protected(stream, tensors)
 
 
-def _guard(tensor: torch.Tensor, storage: torch.UntypedStorage, stream: Stream) -> bool:
-    """Has the allocator keep the memory from reuse until `stream` has caught up, if it can.
+def _hold(
+    stream: Stream, done: Event, claimed: list[Held], unguarded: list[torch.UntypedStorage]
+) -> None:
+    if done._captured:  # The owner of the graph keeps what the allocator cannot.
+        for tensor, storage in claimed:
+            guard(stream, storage, sentry_of(storage), tensor)
+        return
+    key, sweep = stream._key, False
+    if unguarded:
+        hold = Hold(done, done._serial, unguarded)
+        for storage in unguarded:
+            holds = storage.resize_.holds  # type: ignore[attr-defined]
+            # Slices of one large buffer come often, and a sweep would free nothing of it.
+            sweep = sweep or (key not in holds and storage.nbytes() >= _SWEEP_BYTES)
+            holds[key] = stream, hold
+        done._duties.append(hold)
+        monitor.hold(stream._until_done, hold, sweep)
+    if claimed:
+        claim = Claim(done, done._serial, claimed)
+        for _, storage in claimed:
+            holds = storage.resize_.holds  # type: ignore[attr-defined]
+            sweep = sweep or (key not in holds and storage.nbytes() >= _SWEEP_BYTES)
+            holds[key] = stream, claim
+        done._duties.append(claim)
+        monitor.hold(stream._until_waited, claim, sweep)
 
-    It knows nothing of host memory, nor of a storage that was imported.
+
+def _announce(stream: Stream, storage: torch.UntypedStorage, sentry: Sentry) -> None:
+    """Tells torch's allocator of pinned memory that `stream` uses this storage, once.
+
+    `Tensor.resize_` and `share_memory_` free the memory although the storage is held, and only the
+    allocator can keep it then. Nothing but a `copy_` tells it, so one byte is copied.
     """
     backend = stream._backend
-    if backend.is_host or tensor.get_device() != stream.device_index or not backend.owns(storage):
-        return False
-    if tensor.is_conj() or tensor.is_neg():
-        # Torch would record a resolved copy, write that back, and use it after freeing it.
-        tensor = torch.empty(0, dtype=torch.uint8, device=stream.device).set_(storage)
-    if private.in_transform():  # `functionalize` refuses the operator, even for other tensors.
-        with private.no_transforms():
-            backend.record_stream(tensor, stream)
-    else:
-        backend.record_stream(tensor, stream)
-    return True
-
-
-def hold(
-    stream: Stream, objects: object, done: Event | None = None, *, sweep: bool = False
-) -> None:
-    """Keeps any objects alive until the work now on `stream` is done.
-
-    In a graph capture it does nothing: the owner of the graph keeps what the graph uses.
-    """
-    if stream._backend.is_host and stream._idle():
+    if backend.is_host or stream._capturing():
         return
-    done = done or stream._mark()
-    if not done._captured:
-        kept = Hold(done, done._serial, objects)
-        done._duties.append(kept)
-        monitor.hold(stream._until_done, kept, sweep)
+    with private.no_dispatch(), private.inference_mode(True), backend.selected(stream._key):
+        if stream.device not in _scratch:
+            _scratch[stream.device] = torch.empty(1, dtype=torch.uint8, device=stream.device)
+        byte = torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage, 0, (1,), (1,))
+        _scratch[stream.device].copy_(byte, non_blocking=True)
+    sentry.announced += (stream._key,)
+
+
+def lend(owner: Stream, storages: Sequence[torch.UntypedStorage], user: Stream) -> None:
+    """Makes memory that is safe to use and to drop on `owner` so on `user` too.
+
+    When it is freed, `owner` waits for `user`. A guard would be as safe, but would keep the memory
+    from reuse until the device had caught up with the host.
+    """
+    backend = owner._backend
+    loan = owner, user = owner._shared, user._shared
+    if owner is user:
+        return
+    captured = owner._capturing() or user._capturing()
+    for storage in storages:
+        sentry = sentry_of(storage)
+        if user._key in sentry.guarded or storage.device.type != backend.device_type:
+            continue
+        if captured:  # It may be freed after the capture, when nothing can wait for that work.
+            guard(user, storage, sentry)
+        elif loan not in sentry.loans:
+            sentry.loans += (loan,)
+            if not backend.is_host and storage.device == owner.device and backend.owns(storage):
+                sentry.guarded.add(user._key)
+
+
+def hold(stream: Stream, objects: object, done: Event) -> None:
+    """Keeps any objects alive until `done`, which was recorded on `stream` outside a capture."""
+    kept = Hold(done, done._serial, objects)
+    done._duties.append(kept)
+    monitor.hold(stream._until_done, kept, False)
 
 
 @eager
 def record_stream(tensors: object, stream: StreamLike) -> None:
-    """`Tensor.record_stream` for a tensor or any containers of tensors, on every backend.
+    """`Tensor.record_stream` for the tensors in any containers or objects, on every backend.
 
     After it, the tensors may be dropped while `stream` still uses them. Call it once that work is
     queued: host memory and imported storages are kept only for the work queued so far. It is for
@@ -81,10 +168,10 @@ def record_stream(tensors: object, stream: StreamLike) -> None:
     target = stream if isinstance(stream, Stream) else as_stream(stream)
     if not isinstance(tensors, torch.Tensor) and isinstance(tensors, Iterator):
         tensors = list(tensors)
-    known = isinstance(tensors, torch.Tensor | torch.nn.Module | None)
+    found = containers.memory_in(tensors, attributes=True)
+    known = found or isinstance(tensors, torch.Tensor | torch.nn.Module | None)
     if not known and containers.opened(tensors) is None:
         raise TypeError(f"tensors must be a tensor or a container, not {describe(tensors)}")
-    found = containers.memory_in(tensors)
     for tensor in found:
         if tensor.device.type not in ("cpu", target.device.type):
             raise ValueError(f"a tensor is on {tensor.device}, but the stream is {target!r}")

@@ -26,7 +26,7 @@ _SHORTEST_PAUSE, _LONGEST_PAUSE, _PAUSE_FRACTION = 5e-5, 1e-3, 0.02
 _MEMORY_PAUSE = 0.01
 # A program that keeps adding holds releases the earlier ones itself.
 _TENDED_PAUSE = 0.05
-# A busy program starves the monitor of the GIL, so after this many holds it sweeps for itself.
+# A busy program starves the monitor of the GIL, so at every this many holds it sweeps for itself.
 _BACKLOG = 64
 
 
@@ -66,11 +66,12 @@ class Monitor:
         """Adds `hold`, and sees to its release. `sweep` first frees what can be freed."""
         try:
             # Before it joins, so that the monitor finds holds whenever it looks, and stays awake.
-            if sweep or len(kept) >= _BACKLOG:
+            if sweep or len(kept) % _BACKLOG == _BACKLOG - 1:
                 self._tended = True
                 holds.sweep(background=False)
         finally:
-            kept.add(hold)
+            kept.append(hold)
+            holds.busy.add(kept)
         if self._asleep:
             self._wake()
 

@@ -64,6 +64,9 @@ class Observer(Generic[S]):
     def reached(self, awaited: S | torch.Event) -> None:
         """This thread has learnt that an event or a stream is done."""
 
+    def resized(self, storage: torch.UntypedStorage) -> None:
+        """A storage that our work has used was given other memory, through its `resize_`."""
+
     def protected(self, stream: S, tensors: Sequence[torch.Tensor]) -> None:
         """The memory of `tensors` will not be reused while `stream` may still use it."""
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import operator
 import pkgutil
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -62,6 +63,11 @@ class PrivateNames:
             self.require()
         raise AttributeError(name)
 
+    @property
+    def complete(self) -> bool:
+        """Whether all of them were found."""
+        return not self._absent
+
     def require(self) -> None:
         """Raises unless all of them were found."""
         if self._absent:
@@ -101,6 +107,35 @@ def break_graph(kind: str, context: str, explanation: str, hint: str) -> None:
     if (unimplemented := private_or("torch._dynamo.exc:unimplemented", None, loss)) is None:
         raise DevStreamsError(f"{explanation} {hint}")
     unimplemented(gb_type=kind, context=context, explanation=explanation, hints=[hint])
+
+
+def compiled_calls() -> int | None:
+    """A number that each call of a compiled function changes, or None if that cannot be told."""
+    if "torch._dynamo.mutation_guard" not in sys.modules:
+        return 0
+    try:
+        return int(sys.modules["torch._dynamo.mutation_guard"].GenerationTracker.generation)
+    except AttributeError:
+        return None
+
+
+def graph_manager(trees: Any, index: int) -> Any:
+    """What replays this thread's graphs on a device, or None. True if that cannot be told."""
+    try:
+        return trees.get_manager(index, create_if_none_exists=False)
+    except AssertionError:  # Only the thread that compiled, and autograd's, can have one.
+        return None
+    except (AttributeError, TypeError):
+        return True
+
+
+def replayed_addresses(manager: Any) -> set[int] | None:
+    """Where the live results of its replays are, or None if that cannot be told."""
+    try:
+        node = manager.current_node
+        return {each.data_ptr() for each in node.path_live_weakrefs()} if node else set()
+    except AttributeError:
+        return None
 
 
 # Tensors and autograd
@@ -145,6 +180,16 @@ pytree_nodes: Any = private_or(
 
 # Whole features
 
+branches = PrivateNames(
+    "overlap in fork",
+    next_node_number="torch._C._autograd:_get_sequence_nr",
+    number_method_of="torch.autograd.graph:Node->_sequence_nr",
+    saved_tensor_hooks="torch._C._autograd:_top_saved_tensors_default_hooks",
+    use_count_method_of="torch:Tensor->_use_count",
+    mode_count="torch._C:_len_torch_function_stack",
+    push_mode="torch._C:_push_on_torch_function_stack",
+    pop_mode="torch._C:_pop_torch_function_stack",
+)
 _an_operator = "torch:ops.aten.alias.default"
 checker = PrivateNames(
     "check_races",

@@ -175,6 +175,7 @@ def _forget_accelerators() -> None:
     for name, backend in list(_loaded.items()):
         if isinstance(backend, Backend) and not backend.is_host:
             _loaded[name] = "it was initialised before this process was forked: use 'spawn'"
+            backend.is_lost = True
             if backend is default:
                 default = None
 

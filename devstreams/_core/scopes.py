@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import threading
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from devstreams._core.eager import eager
 from devstreams._core.finalizers import PerThread
@@ -22,7 +23,31 @@ Scope: TypeAlias = tuple[Any, Callable[..., object], tuple[Any, ...], object]
 _Leases: TypeAlias = tuple[Any, Any]
 
 
+#: The event loop that this thread is running, or None.
+running_loop = asyncio._get_running_loop
+
+_NO_AWAIT = (
+    "The current stream and device belong to the thread, so other tasks would run on them: pass "
+    "stream=, or use fork"
+)
+
+
+class _InTask(NamedTuple):
+    """What a scope keeps if it was opened under an event loop, and changed something."""
+
+    task: object
+    kept: object
+
+
 class _ThreadScopes(threading.local):
+    #: The loop that will call `_close_suspended` at its next turn.
+    checking: object = None
+
+    @PerThread
+    def suspended(self) -> list[object]:
+        """What was entered by the scopes that `_close_suspended` has closed."""
+        return []
+
     @PerThread
     def scopes(self) -> list[Scope]:
         return []
@@ -63,8 +88,39 @@ def leave(entered: Any, kind: object, error: object, traceback: object) -> None:
     undo(*arguments)
 
 
+def in_task(scope: Scope) -> Scope:
+    """Sees to it that the scope is closed if it is still open when the loop takes its next turn."""
+    loop = asyncio.get_running_loop()
+    if local.checking is not loop:
+        loop.call_soon(_close_suspended)
+        local.checking = loop
+    entered, undo, arguments, kept = scope
+    return entered, undo, arguments, _InTask(asyncio.current_task(), kept)
+
+
+def refuse_await() -> None:
+    for entered, _, _, kept in local.scopes:
+        if type(kept) is _InTask and kept.task is asyncio.current_task():
+            raise RuntimeError(f"a task cannot await inside `with {entered!r}`. {_NO_AWAIT}")
+
+
+def _close_suspended() -> None:
+    """Gives the other tasks their stream back. The task at fault is told when it leaves."""
+    local.checking, scopes = None, local.scopes
+    while any(type(kept) is _InTask for *_, kept in scopes):
+        entered, *_ = scopes[-1]
+        local.suspended.append(entered)
+        leave(entered, None, None, None)
+
+
 def _leave_out_of_order(entered: object, error: object) -> None:
-    scopes = local.scopes
+    scopes, suspended = local.scopes, local.suspended
+    for position, owner in enumerate(suspended):
+        if owner is entered:
+            del suspended[position]
+            if error is None:
+                raise RuntimeError(f"a task awaited inside `with {entered!r}`. {_NO_AWAIT}")
+            return
     for position in reversed(range(len(scopes) - 1)):
         owner, undo, arguments, kept = scopes[position]
         if owner is not entered:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 import math
 import weakref
@@ -15,9 +16,11 @@ from devstreams._core import pool, registry, scopes
 from devstreams._core.arguments import byte_count, describe, integer, seconds
 from devstreams._core.eager import eager, refuse_tracing
 from devstreams._core.errors import DevStreamsError
-from devstreams._core.holds import Holds
+from devstreams._core.holds import Holds, serials
 from devstreams._core.observer import observers
-from devstreams._core.scopes import Scope, local
+from devstreams._core.recycling import recent_events, take_unused
+from devstreams._core.scopes import Scope, local, running_loop
+from devstreams._core.waiting import aside, timed_out
 from devstreams.backends.base import Backend, DeviceLike, Key, PackedStream, StreamPrimitives
 
 if TYPE_CHECKING:
@@ -59,7 +62,8 @@ class Stream(StreamPrimitives):
 
     It is a `torch.Stream`, and an instance of its backend's subclass, which on an accelerator is
     also the vendor's class. `with stream:` selects it and its device on this thread, and adds no
-    ordering. Dropping it gives the queue back, and does not stop the work there.
+    ordering. A task must not `await` inside it. Dropping it gives the queue back, and does not
+    stop the work there.
 
     A lower `priority` is more urgent, and is clamped to `priority_range()`. The three keywords
     name an existing queue instead, as in `unpack`.
@@ -74,8 +78,10 @@ class Stream(StreamPrimitives):
     #: All that `__enter__` needs, which is quicker to read as one attribute.
     _selection: tuple[Callable[[int], Key], Callable[..., None], Key, int]
     _hash: int
-    #: What is kept alive until its work is done.
+    #: What is kept alive until its work is done, and what only until another stream has waited.
     _until_done: Holds
+    _until_waited: Holds
+    _recent_events: collections.deque[Event]
     #: Only the result of `Stream()` has a lease. Every object for the queue can find it.
     _lease: pool.Lease | None
     _find_lease: Callable[[], pool.Lease | None]
@@ -128,6 +134,8 @@ class Stream(StreamPrimitives):
         self._lease = None
         self._hash = hash((self._native, self.device))  # As the vendors' classes hash.
         self._until_done = shared._until_done if shared else Holds(self)
+        self._until_waited = shared._until_waited if shared else Holds(self)
+        self._recent_events = recent_events(backend, self.device_index)
         self._find_lease = shared._find_lease if shared else type(None)
         return self
 
@@ -235,6 +243,8 @@ class Stream(StreamPrimitives):
         if index != device_index:
             both = (select, get(device_index)), (select, previous)
             scope = self, scopes.in_turn, both, self._find_lease()
+        if running_loop() is not None and previous != key:
+            scope = scopes.in_task(scope)
         try:
             local.scopes.append(scope)
             select(*key)
@@ -259,9 +269,10 @@ class Stream(StreamPrimitives):
     @eager
     def query(self) -> bool:
         """Whether all queued work is done. It does not wait."""
+        serial = next(serials)
         if not self._idle():
             return False
-        self._reached()
+        self._reached(serial)
         return True
 
     @eager
@@ -271,8 +282,9 @@ class Stream(StreamPrimitives):
         Other threads run meanwhile, and Ctrl-C ends the wait. A timeout does not stop the work.
         In a graph capture it raises `DevStreamsError`.
         """
+        serial = next(serials)
         self._drain(check_host_wait(self, timeout, self._capturing()))
-        self._reached()
+        self._reached(serial)
 
     @eager
     def wait_stream(self, stream: StreamLike) -> None:
@@ -281,10 +293,13 @@ class Stream(StreamPrimitives):
         if observers:
             for observer in observers:
                 observer.stalling(self)
+        serial = next(serials) if other._until_waited else 0
         self._follow(other)
         if observers:
             for observer in observers:
                 observer.followed(self, other)
+        if serial and self._shared is not other._shared:
+            other._until_waited.release(serial, self)
 
     @eager
     def wait_event(self, event: torch.Event) -> None:
@@ -317,16 +332,18 @@ class Stream(StreamPrimitives):
             observer.recorded(self, event)
         return event
 
-    def _mark(self, spare: Event | None = None) -> Event:
-        """An event after the work queued so far, of which no observer is told.
-
-        It is new, unless the caller has one to `spare` that nothing depends on.
-        """
-        backend, index = self._backend, self.device_index
-        if spare is None or spare._index != index:
-            spare = cast("type[Event]", backend.event_class)._blank(backend, index)
-        spare._record_on(self)
-        return spare
+    def _mark(self) -> Event:
+        """An event after the work queued so far, of which no observer is told."""
+        event: Event | None = take_unused(self._recent_events)
+        if event is None:
+            backend = self._backend
+            event = cast("type[Event]", backend.event_class)._blank(backend, self.device_index)
+        else:
+            event._duties.clear()
+            event.__dict__.clear()
+        event._record_on(self)
+        self._recent_events.append(event)
+        return event
 
     def _wait_observed(self, wait: Callable[[torch.Event], None], event: torch.Event) -> None:
         for observer in observers:
@@ -337,18 +354,32 @@ class Stream(StreamPrimitives):
 
     def _drain(self, timeout: float = math.inf) -> None:
         """The host waits for the work queued so far. No observer is told."""
-        with self._backend.polling():
-            if self._idle_within(timeout):
-                return
+        if timeout < math.inf and self._backend.calls_can_block:
+            event, left = aside(self._mark_unless_idle, self, timeout)
+        else:
+            event, left = self._mark_unless_idle(timeout), timeout
         # An event, because a stream that another thread keeps filling is never idle.
-        event = self._mark()
-        event._block(timeout)
-        event._raise_failure()
+        if event is not None:
+            if not event._done_within(left):
+                raise timed_out(self, timeout)
+            event._raise_failure()
 
-    def _reached(self) -> None:
+    def _mark_unless_idle(self, timeout: float) -> Event | None:
+        with self._backend.polling():
+            return None if self._idle_within(timeout) else self._mark()
+
+    def _reached(self, serial: int) -> None:
         self._raise_failure()
+        self._release_finished(serial)
         for observer in observers:
             observer.reached(self)
+
+    def _release_finished(self, serial: int) -> None:
+        """The host has seen the work up to `serial` end, so a dropped tensor is free at once."""
+        if self._until_done:
+            self._until_done.release_finished(serial)
+        if self._until_waited:
+            self._until_waited.release_finished(serial)
 
     def _sibling(self, stream: StreamLike) -> Stream:
         """`stream` as one of ours, which must be on this backend."""

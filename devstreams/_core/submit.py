@@ -6,12 +6,15 @@ from collections.abc import Callable
 
 import torch
 
-from devstreams._core import containers, private
+from devstreams._core import containers, private, replays
 from devstreams._core.event import Event
 from devstreams._core.lifetime import protect
 from devstreams._core.observer import Views, observers
 from devstreams._core.selection import order_after_current
 from devstreams._core.stream import Stream
+
+# How many of its latest copies a stream that is current keeps for another stream's wait.
+_UNWAITED = 2
 
 Tensors = tuple[torch.Tensor, ...]
 
@@ -36,8 +39,7 @@ def submit(
     and `writes` that the work uses, if not all. `with_event` returns an event after the work.
     """
     tensors, done = writes + reads, None
-    if ordered:
-        order_after_current(stream)
+    callers = order_after_current(stream) if ordered else ()
     if observers:
         views = (reads, writes) if touched is None else touched()
         for observer in observers:
@@ -56,5 +58,24 @@ def submit(
         if with_event:
             done = stream.record_event()
     finally:  # Ctrl-C can come when some of the work has been queued.
-        protect(stream, tensors, done)
+        _keep(stream, callers, tensors, done)
     return done
+
+
+def _keep(
+    stream: Stream, callers: tuple[Stream, ...], tensors: Tensors, done: Event | None
+) -> None:
+    if callers and callers[0] is not stream._shared:
+        if replays.will_overwrite(stream, (tensor.untyped_storage() for tensor in tensors)):
+            for caller in callers:
+                caller.wait_stream(stream)
+            protect(callers[0], tensors)
+        else:
+            protect(stream, tensors, done, until_waited=True)
+    elif done is None or not stream.stream_id:
+        protect(stream, tensors, done)
+    else:
+        # Under `with stream:` the tensors may be another stream's, which will wait, or its own.
+        protect(stream, tensors, done, until_waited=True)
+        if older := [*stream._until_waited][:-_UNWAITED]:
+            stream._until_waited.release(older[-1].serial, stream)

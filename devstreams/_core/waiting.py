@@ -3,13 +3,20 @@
 from __future__ import annotations
 
 import ctypes
+import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import Future, wait
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 # The shortest sleep takes about 100 microseconds, which is under 1% of a wait this long.
 _SPIN_SECONDS = 0.015
 _SLEEP_FRACTION = 0.002
 _LONGEST_SLEEP = 0.01
+# A thread gets this long to start on a busy host, even if the timeout is shorter.
+_STARTING_SECONDS = 0.1
 
 # Through ctypes, which releases the GIL. `os.sched_yield` keeps it before Python 3.13.
 _let_others_run = ctypes.CDLL(None).sched_yield
@@ -31,3 +38,24 @@ def poll(done: Callable[[], bool], timeout: float) -> bool:
         else:
             time.sleep(min(elapsed * _SLEEP_FRACTION, _LONGEST_SLEEP, timeout - elapsed))
     return True
+
+
+def aside(call: Callable[[float], T], stream: Any, timeout: float) -> tuple[T, float]:
+    """The result of `call(timeout)`, and the time that is left, or `TimeoutError`.
+
+    A driver's call on `stream` blocks while its launch queue is full, so a new thread makes it.
+    """
+    start = time.perf_counter()
+    result: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            stream._backend.exchange_device(stream.device_index)
+            result.set_result(call(timeout))
+        except BaseException as error:
+            result.set_exception(error)
+
+    threading.Thread(target=run, name="devstreams-aside", daemon=True).start()
+    if not wait([result], min(max(timeout, _STARTING_SECONDS), threading.TIMEOUT_MAX)).done:
+        raise timed_out(stream, timeout)
+    return result.result(), max(0.0, start + timeout - time.perf_counter())

@@ -2,29 +2,42 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from types import CoroutineType
+import weakref
+from collections.abc import Callable, Sequence
+from types import AsyncGeneratorType, CoroutineType, GeneratorType
 from typing import Any, Generic, ParamSpec, TypeVar
 
 import torch
 
-from devstreams._core import containers, selection
+from devstreams._core import containers, private, replays, selection
 from devstreams._core.arguments import describe
+from devstreams._core.containers import SCALARS
 from devstreams._core.eager import eager
 from devstreams._core.event import Event
 from devstreams._core.finalizers import finalize
-from devstreams._core.lifetime import hold, protect
+from devstreams._core.holds import serials
+from devstreams._core.lifetime import Claim, lend, protect
 from devstreams._core.selection import current_streams, order_after_current
+from devstreams._core.sentries import sentry_of
 from devstreams._core.stream import Stream, StreamLike, as_stream
+from devstreams._fork import backward
+from devstreams._fork.watcher import Watcher
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 _Collective: Any = torch.distributed.Work if torch.distributed.is_available() else ()
+_LAZY = frozenset((CoroutineType, GeneratorType, AsyncGeneratorType))
+_torch = private.branches
+_CAN_WATCH = _torch.complete
 
 
 class Branch(Generic[T]):
-    """The work that one `fork` queued. Dropping it joins the stream that it was forked from."""
+    """The work that one `fork` queued, and the function's result.
+
+    It keeps what the function used until it is joined. Dropping it joins the stream that it was
+    forked from.
+    """
 
     _result: Any = None
     # None for a function that was called in place.
@@ -32,42 +45,79 @@ class Branch(Generic[T]):
     # The streams that it was forked from, until it has been joined.
     _origins: tuple[Stream, ...] = ()
     _done: Event
-    # With their storages, since `tensor.data = ...` frees one although the tensor is held.
-    _inputs: list[tuple[torch.Tensor, torch.UntypedStorage]]
+    _inputs: Claim
+    # The memory that the function made and left behind.
+    _outputs: Sequence[weakref.ref[torch.UntypedStorage]] = ()
+    _collectives: Sequence[Any] = ()
 
     @eager
     def join(self) -> T:
         """Makes the current stream wait for the branch, and returns the function's result.
 
-        The result is safe to use and to drop on the current stream. It may be called again.
+        On an accelerator the host does not wait. Whatever the function made is then safe to use and
+        to drop on the current stream. It also waits for a `torch.distributed.Work` in the result,
+        and may be called again, on any stream.
         """
         if self._stream is None:
-            self._wait_for_collectives(None)
+            for leaf in containers.leaves(self._result):
+                if isinstance(leaf, _Collective):
+                    leaf.wait()
         else:
             self._join(self._stream, *current_streams(self._stream))
         result: T = self._result
         return result
 
     def _join(self, stream: Stream, target: Stream, *others: Stream) -> None:
-        inputs, self._inputs, self._origins = self._inputs, [], ()
         self._done.wait(target)
-        tensors = [tensor for tensor, _ in inputs]
-        if replaced := [old for tensor, old in inputs if tensor.untyped_storage() is not old]:
-            hold(target, replaced)
-        outputs = containers.memory_in(self._result)
-        self._wait_for_collectives(target)
-        # `target` now comes after the branch, so protecting for it protects for both.
-        protect(target, tensors + outputs)
-        if any(output.requires_grad for output in outputs):
-            protect(stream, tensors)  # The backward pass reads saved inputs on that stream.
+        self._origins = ()
+        for collective in self._collectives:
+            with selection.stream(target):
+                collective.wait()
+        inputs = self._inputs
+        if inputs.objects is not None:
+            inputs.pass_to(target)
+            inputs.event = inputs.objects = None
+        if self._outputs:
+            outputs = [storage for each in self._outputs if (storage := each()) is not None]
+            for storage in outputs:
+                sentry_of(storage).unjoined = None
+            lend(stream, outputs, target)
         for other in others:
             other.wait_stream(target)
 
-    def _wait_for_collectives(self, target: Stream | None) -> None:
-        for leaf in containers.leaves(self._result):
-            if isinstance(leaf, _Collective):
-                with selection.stream(target):
-                    leaf.wait()
+    def _end(
+        self, side: Stream, origins: tuple[Stream, ...], watcher: Watcher, nodes: range
+    ) -> None:
+        """The function has returned or raised. It made the autograd nodes numbered in `nodes`."""
+        inputs = self._inputs = watcher.claim
+        inputs.serial = next(serials)  # Later work on the stream is not the branch's.
+        inputs.event = self._done = side.record_event()
+        self._origins = origins
+        results = watcher.survivors(differentiated=bool(nodes))
+        if type(self._result) is torch.Tensor:
+            results.append(self._result)
+        elif type(self._result) not in SCALARS:
+            leaves = containers.leaves(self._result, attributes=True)
+            results += [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
+            self._collectives = [leaf for leaf in leaves if isinstance(leaf, _Collective)]
+        alone = replays.in_use(side) and (
+            watcher.ran_compiled_code()
+            or replays.will_overwrite(side, (storage for _, storage in inputs.objects))
+        )
+        if results:
+            outputs = watcher.made(results)
+            protect(side, list(outputs.values()))  # The function may have used a third stream.
+            self._outputs = [*map(weakref.ref, outputs)]
+            for storage in outputs:
+                sentry_of(storage).unjoined = self._done
+        if nodes:
+            # The backward pass reads the inputs on this stream, and then drops them.
+            inputs.pass_to(side)
+            results += [tensor for tensor, _ in inputs.objects]  # It may have written to one.
+            backward.rejoin(origins[0], side._shared, results, nodes, alone)
+        if alone:
+            for origin in origins:
+                self._done.wait(origin)
 
     def __del__(self, finalize: Callable[..., None] = finalize) -> None:
         if self._origins:
@@ -75,43 +125,83 @@ class Branch(Generic[T]):
 
     def _join_origins(self) -> None:
         stream, origins = self._stream, self._origins
-        assert stream is not None
-        # A wait cannot cross the edge of a graph capture.
-        same = origins[0]._capturing() == stream._capturing()
-        self._join(stream, *origins if same else (stream,))
+        if stream is not None and not stream._backend.is_lost:
+            # A wait cannot cross the edge of a graph capture.
+            same = origins[0]._capturing() == stream._capturing()
+            self._join(stream, *origins if same else (stream,))
 
 
 @eager
 def fork(
     stream: StreamLike | None, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs
 ) -> Branch[T]:
-    """Calls `fn` now with `stream` current, ordered after the work on the current stream.
+    """Calls `fn(*args, **kwargs)` now, with `stream` current and ordered after the current stream.
 
-    The tensors nested in the arguments stay valid until the branch is done, so pass every input
-    that way. If `fn` raises, the branch is joined first. `stream=None` calls `fn` in place.
+    `join()` on the result makes the current stream wait, and returns what `fn` returned. Whatever
+    `fn` touches stays valid for as long as the branch needs it, the backward pass included. Until
+    the join, do not write to what `fn` uses, nor read what it writes.
+
+    If `fn` raises, the branch is joined first. `stream=None` calls `fn` in place, with no overlap.
     """
     if not callable(fn):
         raise TypeError(f"fn must be callable, not {describe(fn)}")
     branch: Branch[T] = Branch()
-    if stream is None:
+    side = stream if stream is None or isinstance(stream, Stream) else as_stream(stream)
+    if side is None or not _CAN_WATCH:
         branch._result = fn(*args, **kwargs)
         return branch
-    side = branch._stream = as_stream(stream)
-    branch._inputs = [(t, t.untyped_storage()) for t in containers.memory_in((args, kwargs))]
+    branch._stream = side
+    torch.autocast_increment_nesting()
+    in_autocast = torch.autocast_decrement_nesting() > 0
+    watcher = Watcher(side._shared, in_autocast)
+    # They are claimed even if only an extension uses them, whose calls are not seen.
+    for argument in (*args, *kwargs.values()):
+        watcher.meet(argument)
     origins = order_after_current(side)
+    call = fn
+    if in_autocast:
+        call = _without_cached_casts(call)
+    if (hooks := _torch.saved_tensor_hooks(False)) is not None:
+        call = backward.unpacking_on(origins[0], side._shared, call, *hooks)
+    first_node = _torch.next_node_number()
     try:
         try:
             side.__enter__(getattr(fn, "__name__", type(fn).__name__))
             try:
-                branch._result = fn(*args, **kwargs)
+                with watcher:
+                    branch._result = call(*args, **kwargs)
             finally:
                 side.__exit__(None, None, None)
         finally:
-            branch._done, branch._origins = side.record_event(), origins
+            branch._end(side, origins, watcher, range(first_node, _torch.next_node_number()))
     except BaseException:
-        branch._join(side, *origins)
+        if branch._origins:
+            branch._join(side, *origins)
         raise
-    if type(branch._result) is CoroutineType:
-        branch._result.close()
-        raise TypeError("fn is a coroutine function, whose body would run later, off the stream")
+    if type(branch._result) in _LAZY:
+        _refuse_lazy(branch._result)
     return branch
+
+
+def _without_cached_casts(fn: Callable[P, T]) -> Callable[P, T]:
+    """Autocast's cache would hand one stream a cast that another has yet to make, or frees."""
+
+    def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        enabled = torch.is_autocast_cache_enabled()
+        try:
+            torch.set_autocast_cache_enabled(False)
+            return fn(*args, **kwargs)
+        finally:
+            torch.set_autocast_cache_enabled(enabled)
+
+    return call
+
+
+def _refuse_lazy(result: Any) -> None:
+    if type(result) is GeneratorType and result.gi_code.co_name == "<genexpr>":
+        return  # The function has run.
+    if type(result) is CoroutineType:
+        result.close()
+    raise TypeError(
+        "fn is a generator or coroutine function, whose body would run later, off the stream"
+    )

@@ -29,11 +29,11 @@ __all__ = ["Streams", "all_reduce", "broadcast", "gather", "scatter"]
 
 _STEPS: dict[str, Callable[[torch.Tensor, torch.Tensor], object]] = {
     "sum": lambda total, term: total.add_(term),
-    "avg": lambda total, term: total.add_(term),
     "prod": lambda total, term: total.mul_(term),
     "min": lambda total, term: torch.minimum(total, term, out=total),
     "max": lambda total, term: torch.maximum(total, term, out=total),
 }
+_OPS = "sum", "avg", "prod", "min", "max"
 
 
 @eager
@@ -102,7 +102,8 @@ def scatter(
         pieces.append(tensor.narrow(dim, 0, 0))
     if group.is_local:
         with group:
-            return [piece.clone(memory_format=torch.contiguous_format) for piece in pieces]
+            shards = [piece.clone(memory_format=torch.contiguous_format) for piece in pieces]
+        return _for_their_streams(shards, members)
     shards = [
         torch.empty(piece.shape, dtype=piece.dtype, device=member.device)
         for piece, member in zip(pieces, members, strict=True)
@@ -116,7 +117,7 @@ def scatter(
         and members[0].backend.is_pinned(tensor)
     ):
         members[0].synchronize()  # On the CPU backend, pinned memory plays the host's part.
-    return shards
+    return _for_their_streams(shards, members)
 
 
 @eager
@@ -136,7 +137,8 @@ def gather(
     group = Group(members, shards, backend.devices[index], "device is")
     if group.is_local:
         with group:
-            return torch.cat(shards, dim)
+            whole = torch.cat(shards, dim)
+        return _for_all_streams(whole, members)
     shape = list(shards[0].shape)
     shape[dim] = sum(shard.size(dim) for shard in shards)
     whole = torch.empty(shape, dtype=shards[0].dtype, device=backend.devices[index])
@@ -145,7 +147,19 @@ def gather(
         for shard, member in zip(shards, members, strict=True):
             copy(whole.narrow(dim, start, shard.size(dim)), shard, stream=member)
             start += shard.size(dim)
-    return whole
+    return _for_all_streams(whole, members)
+
+
+def _for_their_streams(results: list[torch.Tensor], members: list[Stream]) -> list[torch.Tensor]:
+    """The streams follow the call, so each may use its result with no further care."""
+    for result, member in zip(results, members, strict=True):
+        if result.device == member.device:
+            protect(member, containers.memory_in(result))
+    return results
+
+
+def _for_all_streams(result: torch.Tensor, members: list[Stream]) -> torch.Tensor:
+    return _for_their_streams([result] * len(members), members)[0]
 
 
 def _reduce_by_copies(shards: list[torch.Tensor], op: str, members: list[Stream]) -> None:
@@ -176,22 +190,33 @@ def _with_library(op: str, shards: list[torch.Tensor], members: list[Stream]) ->
 
 def _reduce_into_first(shards: list[torch.Tensor], op: str) -> None:
     """On the current stream of the first tensor's device."""
-    total, device = shards[0], shards[0].device
-    for term in shards[1:]:
-        if term.device != device or term.is_conj() or term.is_neg():
-            local = torch.empty(term.shape, dtype=term.dtype, device=device)
-            copy(local, term)
-            term = local
-        _STEPS[op](total, term)
-    if op == "avg":
-        total.div_(len(shards))
+    first = shards[0]
+    terms = (_readable(term, first.device) for term in shards[1:])
+    if op != "avg":
+        for term in terms:
+            _STEPS[op](first, term)
+        return
+    # The sum must not overflow where the average does not. Scaling by a power of two is exact.
+    scale = 0.5 ** (len(shards) - 1).bit_length()
+    total = first.to(torch.promote_types(first.dtype, torch.float32)).mul_(scale)
+    for term in terms:
+        total.add_(term.to(total.dtype), alpha=scale)
+    first.copy_(total.div_(len(shards) * scale))
+
+
+def _readable(term: torch.Tensor, device: torch.device) -> torch.Tensor:
+    if term.device == device and not (term.is_conj() or term.is_neg()):
+        return term
+    local = torch.empty(term.shape, dtype=term.dtype, device=device)
+    copy(local, term)
+    return local
 
 
 def _check_reduction(op: object, dtype: torch.dtype) -> None:
     if not isinstance(op, str):
         raise TypeError(f"op must be a string, not {describe(op)}")
-    if op not in _STEPS:
-        raise ValueError(f"op is {op!r}: choose from {', '.join(_STEPS)}")
+    if op not in _OPS:
+        raise ValueError(f"op is {op!r}: choose from {', '.join(_OPS)}")
     whole_numbers = not (dtype.is_floating_point or dtype.is_complex)
     if (op == "avg" and whole_numbers) or (op in ("min", "max") and dtype.is_complex):
         raise ValueError(f"op {op!r} is not defined for {dtype}")

@@ -10,6 +10,7 @@ import torch
 from devstreams._core import registry
 from devstreams._core.arguments import describe, entries, integer
 from devstreams._core.stream import Stream, StreamLike
+from devstreams._core.strides import Footprint, overlaps_itself
 from devstreams._fork.stream_list import as_stream_list
 from devstreams.backends.base import DeviceLike
 
@@ -78,20 +79,29 @@ def writable(
 ) -> list[torch.Tensor]:
     """The tensors without their autograd history. Every one but the `source` will be written."""
     check_alike(shards)
-    starts: dict[tuple[torch.device, int], int] = {}
-    for position, shard in enumerate(shards if shards[0].numel() else ()):
-        first = starts.setdefault((devices[position], shard.data_ptr()), position)
-        if first != position:
-            raise ValueError(f"tensors[{position}] shares memory with tensors[{first}]")
+    footprints = [_footprint(shard) for shard in shards] if shards[0].numel() else []
+    for position, shard in enumerate(shards if footprints else ()):
+        for earlier in range(position):
+            if devices[earlier] == devices[position] and footprints[earlier].meets(
+                footprints[position]
+            ):
+                raise ValueError(f"tensors[{position}] shares memory with tensors[{earlier}]")
         if position == source:
             continue
-        if not shard.is_contiguous():
-            steps = zip(shard.shape, shard.stride(), strict=True)
-            if any(size > 1 and stride == 0 for size, stride in steps):
-                raise ValueError(f"tensors[{position}] is expanded, so it cannot be written")
+        if not shard.is_contiguous() and overlaps_itself(shard.shape, shard.stride()):
+            raise ValueError(
+                f"tensors[{position}] overlaps itself, as an expanded tensor does, so it cannot be "
+                "written"
+            )
         if shard.is_inference() and not torch.is_inference_mode_enabled():
             raise ValueError(f"tensors[{position}] can be written only in inference mode")
     return [shard.detach() if shard.requires_grad else shard for shard in shards]
+
+
+def _footprint(shard: torch.Tensor) -> Footprint:
+    if shard.is_contiguous():
+        return Footprint.spread(shard.data_ptr(), shard.nbytes)
+    return Footprint.in_memory(shard)
 
 
 def streams_for(streams: Streams, devices: Sequence[DeviceLike]) -> list[Stream]:

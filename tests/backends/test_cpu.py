@@ -1,11 +1,11 @@
 """What only the CPU backend does: worker threads, drains, and failures that travel."""
 
 import asyncio
-import gc
 import threading
 
 import pytest
 import torch
+from helpers import free_unseen, next_owner
 
 import devstreams as ds
 from devstreams.testing import stall
@@ -17,7 +17,7 @@ def failing_copy(stream):
     source = torch.ones(64)
     stall(stream, 0.1)
     event = ds.copy(torch.zeros(64), source, stream=stream)
-    source.untyped_storage().resize_(0)
+    free_unseen(source)
     return event
 
 
@@ -79,13 +79,10 @@ def test_a_failure_on_entry_leaves_the_current_stream(ds_stream):
 
 
 def test_a_failure_is_logged_and_not_passed_to_the_next_owner(ds_backend, eventually, caplog):
-    gc.collect()  # Or an earlier test's stream may be dropped after this one, and be reused first.
     stream = ds.Stream()
     packed, finished = stream.pack(), []
     failing_copy(stream).add_done_callback(finished.append)
     del stream
     assert eventually(lambda: finished)
-    stream = ds.Stream()
-    assert stream.pack() == packed
-    stream.synchronize()
+    next_owner(packed).synchronize()
     assert "nobody waited" in caplog.text

@@ -229,7 +229,7 @@ def test_bad_input_is_refused_before_anything_is_queued(ds_device, full):
         (ValueError, r"tensors\[1\] is torch.int32", gather, [a, integers[0]], ds_device),
         (ValueError, "dense tensor", broadcast, [a, torch.empty(4, device="meta")]),
         (ValueError, r"tensors\[1\] shares memory with tensors\[0\]", all_reduce, [a, a[:]]),
-        (ValueError, r"tensors\[1\] is expanded", all_reduce, [a, b[:1].expand(4)]),
+        (ValueError, r"tensors\[1\] overlaps itself", all_reduce, [a, b[:1].expand(4)]),
         (ValueError, "only in inference mode", all_reduce, [a, frozen]),
         (ValueError, "choose from sum", all_reduce, [a, b], "xor"),
         (TypeError, "op must be a string", all_reduce, [a, b], 0),

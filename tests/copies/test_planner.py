@@ -3,7 +3,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from devstreams._copies.planner import Content, plan, plan_blocks
+from devstreams._copies.planner import Content, Reach, plan, plan_blocks
 from devstreams._core.strides import Axis, Layout, merged
 from devstreams.backends.base import D2D, D2H, H2D, Limits
 
@@ -13,7 +13,7 @@ GPU = Limits(DMA, DMA, DMA, DMA, max_pitch=(1 << 31) - 1, operators=True, pageab
 
 def best(width, rows, pitch, limits=GPU):
     layout = Layout(width, (Axis(rows, width, pitch),))
-    return plan(layout, H2D, 16, Content.BYTES, limits, reachable=True).methods[0]
+    return plan(layout, H2D, 16, Content.BYTES, limits, Reach.DIRECT).methods[0]
 
 
 @settings(derandomize=True, deadline=None, database=None)
@@ -31,7 +31,7 @@ def test_pinned_memory_always_has_a_method_that_does_not_block(width, axes, kind
         nested.append(Axis(length, reach + gap, src))
         reach = (reach + gap) * max(1, length)
     layout = merged(width, nested, by_src=kind == H2D)
-    single = plan(layout, kind, 16, Content.BYTES, limits, reachable=True)
+    single = plan(layout, kind, 16, Content.BYTES, limits, Reach.DIRECT)
     assert not single.blocking
     assert not plan_blocks(single, 100, 1000, limits, 1).blocking
 

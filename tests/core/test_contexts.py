@@ -86,21 +86,34 @@ def test_exit_without_enter_raises(ds_stream, ds_device):
     assert ds.current_stream() == ds.default_stream()
 
 
-def test_awaiting_inside_with_raises_and_leaves_no_side_stream(ds_backend):
-    async def task(stream, turns):
-        with stream:
+def test_awaiting_inside_with_raises_and_other_tasks_keep_their_stream(ds_backend):
+    async def task(turns):
+        with ds.Stream():
             for _ in range(turns):
                 await asyncio.sleep(0)
 
-    async def main():
-        tasks = task(ds.Stream(), 1), task(ds.Stream(), 3)
-        return await asyncio.gather(*tasks, return_exceptions=True)
+    async def bystander():
+        await asyncio.sleep(0)
+        return ds.current_stream()
 
-    first, second = asyncio.run(main())
-    assert isinstance(first, RuntimeError)
-    assert "await" in str(first)
-    assert second is None
-    assert ds.current_stream() == ds.default_stream()
+    async def main():
+        return await asyncio.gather(task(1), task(3), bystander(), return_exceptions=True)
+
+    *errors, stream = asyncio.run(main())
+    for error in errors:
+        assert isinstance(error, RuntimeError)
+        assert "await" in str(error)
+    assert stream == ds.current_stream() == ds.default_stream()
+
+
+def test_awaiting_an_event_inside_with_raises_before_another_task_runs(ds_stream):
+    async def main():
+        with ds_stream, pytest.raises(RuntimeError, match="cannot await inside"):
+            await ds_stream.record_event()
+        with ds.current_stream():  # It changes nothing for other tasks.
+            await ds_stream.record_event()
+
+    asyncio.run(main())
 
 
 def test_the_device_guard_is_reentrant(ds_device):

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from helpers import free_unseen
 
 import devstreams as ds
 from devstreams.testing import stall
@@ -250,7 +251,7 @@ def test_a_dropped_branch_leaves_a_failure_to_the_next_wait():
         branch = ds.fork(ds.Stream("cpu"), lambda work: work, work)
     stall(origin, 0.5)
     ds.copy(x, torch.ones(8), stream=origin)
-    x.untyped_storage().resize_(0)
+    free_unseen(x)
     del branch
     assert work.waits == 1
     with pytest.raises(ds.DevStreamsError, match="resized"):

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from helpers import rotation, values
 
 import devstreams as ds
 from devstreams.testing import stall
@@ -61,27 +62,56 @@ def test_streams_made_on_many_threads_are_distinct(ds_backend):
     assert len(set(made)) == 4 * each
 
 
-def test_dropped_streams_are_reused(ds_backend):
-    assert len({ds.Stream().stream_id for _ in range(300)}) == 1
+def test_dropped_streams_take_turns_as_torchs_do(ds_backend):
+    many = [ds.Stream() for _ in range(most(ds_backend, 100))]
+    del many
+    turns = [ds.Stream().stream_id for _ in range(300)]
+    assert 8 <= len(set(turns)) <= 32
+    assert len(set(turns[-8:])) == 8
 
 
-def test_a_busy_stream_is_reused_only_once_idle(ds_backend):
+def test_a_busy_queue_waits_while_an_idle_one_is_free(ds_backend):
     stream = ds.Stream()
     busy = stream.pack()
-    stall(stream, 0.2)
+    stall(stream, 1)
     del stream
-    other = ds.Stream()
-    assert other.pack() != busy
+    assert busy not in {stream.pack() for stream in rotation()}
     ds.Stream.unpack(*busy).synchronize()
-    assert ds.Stream().pack() == busy
+    assert busy in {stream.pack() for stream in rotation()}
+
+
+def test_a_loop_that_drops_busy_streams_makes_no_more_queues_than_torch(ds_backend):
+    queues = set()
+    for stream in rotation():
+        queues.add(stream.pack())
+        stall(stream, 0.1)
+    assert len(queues) <= 32
+
+
+def test_a_stream_for_each_call_does_not_expose_a_missing_record_stream(vendor, ds_device, full):
+    hosts, main = [ds.empty_pinned(1 << 16).fill_(value) for value in range(4)], ds.current_stream()
+
+    def load(host):
+        with ds.Stream() as stream:
+            weight = host.to(ds_device, non_blocking=True)
+        main.wait_stream(stream)
+        stream.synchronize()
+        return weight
+
+    full(0)
+    for _ in range(40):
+        load(hosts[0])
+    stall(main, 0.3)
+    results = [load(host) * 1 for host in hosts]
+    assert [values(result) for result in results] == [[0], [1], [2], [3]]
 
 
 def test_a_current_stream_is_not_reused(ds_backend):
     ds.set_stream(ds.Stream())
     current = ds.current_stream()
-    assert ds.Stream() != current
+    assert current not in rotation()
     with ds.default_stream():
-        assert ds.Stream() != current
+        assert current not in rotation()
     ds.set_stream(ds.default_stream())
 
 
@@ -100,12 +130,11 @@ def test_a_stream_current_on_another_thread_is_not_reused(ds_backend):
     thread.start()
     selected.wait(30)
     try:
-        other = ds.Stream()
-        assert other != theirs[0]
+        assert theirs[0] not in rotation()
     finally:
         finish.set()
         thread.join()
-    assert ds.Stream() == theirs[0]
+    assert theirs[0] in rotation()
 
 
 @pytest.fixture(params=["with", "fork", "the vendor's with"])
@@ -131,7 +160,8 @@ def on_a_new_thread(fn):
 def frees_the_current_stream(program):
     def run():
         program()
-        return ds.current_stream() in on_a_new_thread(lambda: [ds.Stream() for _ in range(4)])
+        current = ds.current_stream()
+        return on_a_new_thread(lambda: current in rotation())
 
     return on_a_new_thread(run)
 
@@ -156,7 +186,8 @@ def test_a_selection_inside_a_scope_does_not_free_the_stream_outside_it(inside):
 def test_a_scope_of_the_default_stream_does_not_free_the_stream_outside_it(inside):
     def program():
         ds.set_stream(ds.Stream())
-        assert inside(ds.default_stream(), ds.Stream) != ds.current_stream()
+        current = ds.current_stream()
+        assert inside(ds.default_stream(), lambda: current not in rotation())
 
     assert not frees_the_current_stream(program)
 
@@ -178,7 +209,7 @@ def test_streams_that_were_set_in_turn_are_reused(ds_backend):
             ds.set_stream(ds.Stream())
             yield ds.current_stream()
 
-    assert len(on_a_new_thread(lambda: set(program()))) <= 5
+    assert len(on_a_new_thread(lambda: set(program()))) <= 36
 
 
 def test_a_weak_reference_to_a_dropped_stream_is_safe(ds_backend):

@@ -7,30 +7,10 @@ import weakref
 
 import pytest
 import torch
+from helpers import SIZE, late, scribble, values
 
 import devstreams as ds
 from devstreams.testing import stall
-
-SIZE = 1 << 18
-
-
-def late(fn):
-    """`fn`, which starts only after a stall."""
-
-    def stalled(*args, **kwargs):
-        stall(ds.current_stream(), 0.1)
-        return fn(*args, **kwargs)
-
-    return stalled
-
-
-def values(tensor):
-    return tensor.cpu().unique().tolist()
-
-
-def scribble(device):
-    """Takes and overwrites the blocks that the current stream has free."""
-    return [torch.full((SIZE,), -1.0, device=device) for _ in range(4)]
 
 
 @dataclasses.dataclass

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from helpers import free_unseen
 
 import devstreams as ds
 from devstreams.testing import stall
@@ -131,7 +132,7 @@ def test_a_queued_launch_that_finds_its_storage_gone_fails(double, full, ds_stre
     x = full(1)
     stall(ds_stream, 0.2)
     double(x, full(0), stream=ds_stream)
-    x.untyped_storage().resize_(0)
+    free_unseen(x)
     with pytest.raises(ds.DevStreamsError, match="resized"):
         ds_stream.synchronize()
 

@@ -8,7 +8,7 @@ import devstreams as ds
 
 def test_eight_threads_that_launch_get_right_values(load, full, ds_backend, ds_device, caplog):
     launch = load("affine")[SIZE // 256]
-    zeros = full(0, SIZE)  # Every launch reads it, so the streams hold it as a frequent tensor.
+    zeros = full(0, SIZE)
 
     def double(x):
         side = ds.Stream(ds_device)

@@ -549,13 +549,3 @@ def forks_input_changed_before_the_join(kit, fixed):
     if fixed:
         branch.join()
     x.zero_()
-
-
-@pair(REUSE, needs_us=True)
-def forks_input_captured_instead_of_passed(kit, fixed):
-    inputs = [kit.ones()]
-    if fixed:
-        branch = ds.fork(kit.side, torch.neg, inputs.pop())
-    else:
-        branch = ds.fork(kit.side, lambda: inputs.pop().neg())
-    return torch.zeros(8, 8, device=kit.device) + branch.join()

@@ -54,8 +54,7 @@ class BlockRoute(Route):
 
     @functools.cached_property
     def launch(self) -> Callable[[Stream, int, int, int, int], bool]:
-        spans = self.caches.dst_span, self.caches.src_span
-        return indexed_kernel(self.backend, self.plan, self.caches.steps, spans)
+        return indexed_kernel(self.backend, self.plan, self.caches.steps)
 
 
 def block_route(single: Route, caches: Caches, count: int) -> BlockRoute:

@@ -99,7 +99,7 @@ class Table:
             and _open.setdefault(stream._key, self) is self
         ):
             return
-        self._busy = busy = stream._mark(self._busy)
+        self._busy = busy = stream._mark()
         idle = _idle[self._shelf]
         if busy._captured:
             return

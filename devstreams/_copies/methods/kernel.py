@@ -11,7 +11,7 @@ from devstreams._copies.costs import KERNEL_AXES, kernel_programs
 from devstreams._copies.methods.dma import Send
 from devstreams._copies.planner import MOST_WORDS, Plan
 from devstreams._core.stream import Stream
-from devstreams._core.strides import WIDEST_WORD, Axis, Layout, addresses, span
+from devstreams._core.strides import WIDEST_WORD, Axis, Layout, addresses
 from devstreams.backends.base import D2D, D2H, H2D, Backend, LoadedBinary
 
 # 16 warps are within a program's limit of 1,024 threads where a warp has 64.
@@ -19,8 +19,6 @@ _WARPS = 16
 _STEP = 2048
 # A copy this brief waits on the link's latency, and is over before it slows other kernels.
 _BRIEF_STEPS, _BRIEF_GRID = 32, 16
-# Memory is pinned in whole pages, of at least this size.
-_PAGE = 4096
 
 _log = logging.getLogger("devstreams")
 _functions: dict[tuple[Backend, int, int], LoadedBinary | None] = {}
@@ -82,16 +80,8 @@ def _launch(layout: Layout, kind: int, word: int, *, indexed: bool = False) -> _
     return _Launches(rest[:extra], words, programs, tuple(arguments))
 
 
-def _mapped(backend: Backend, stream: Stream, address: int, reach: int) -> int | None:
-    # Torch calls a storage pinned if its first byte is, and a kernel faults on any that is not.
-    first = backend.copy_engine.mapped(stream, address)
-    if first is None or address % _PAGE + reach < _PAGE:
-        return first
-    return first if backend.copy_engine.mapped(stream, address + reach) == first + reach else None
-
-
 def _locate(
-    backend: Backend, stream: Stream, plan: Plan, dst: int, src: int, spans: Sequence[int]
+    backend: Backend, stream: Stream, plan: Plan, dst: int, src: int
 ) -> tuple[LoadedBinary, int, int] | None:
     """The kernel, and the two addresses as it sees them."""
     key = backend, stream.device_index, plan.word
@@ -99,9 +89,9 @@ def _locate(
         with _compiling:
             if key not in _functions:
                 _functions[key] = _compiled(*key)
-    function = _functions[key]
-    to = dst if plan.kind in (H2D, D2D) else _mapped(backend, stream, dst, spans[0] - 1)
-    source = src if plan.kind in (D2H, D2D) else _mapped(backend, stream, src, spans[1] - 1)
+    function, mapped = _functions[key], backend.copy_engine.mapped
+    to = dst if plan.kind in (H2D, D2D) else mapped(stream, dst)
+    source = src if plan.kind in (D2H, D2D) else mapped(stream, src)
     return None if function is None or to is None or source is None else (function, to, source)
 
 
@@ -124,11 +114,10 @@ def _parts(layout: Layout, most: int, dst: int, src: int) -> Iterator[tuple[Layo
 
 def kernel(backend: Backend, plan: Plan) -> Send:
     layout, kind, word = plan.layout, plan.kind, plan.word
-    spans = [span(layout.shape, layout.strides(of_src=side)) for side in (False, True)]
     whole = _launch(layout, kind, word)
 
     def send(stream: Stream, dst: int, src: int) -> bool:
-        located = _locate(backend, stream, plan, dst, src, spans)
+        located = _locate(backend, stream, plan, dst, src)
         if located is None:
             return False
         function, dst, src = located
@@ -144,9 +133,9 @@ def kernel(backend: Backend, plan: Plan) -> Send:
 
 
 def indexed_kernel(
-    backend: Backend, plan: Plan, steps: Sequence[int], spans: Sequence[int]
+    backend: Backend, plan: Plan, steps: Sequence[int]
 ) -> Callable[[Stream, int, int, int, int], bool]:
-    """For blocks of at most `MOST_WORDS` words, in two caches with these strides and spans.
+    """For blocks of at most `MOST_WORDS` words, in two caches with these strides.
 
     After the two addresses, the result takes that of a `Table` and its count of blocks.
     """
@@ -155,7 +144,7 @@ def indexed_kernel(
     most = MOST_WORDS // one.words
 
     def send(stream: Stream, dst: int, src: int, table: int, count: int) -> bool:
-        located = _locate(backend, stream, plan, dst, src, spans)
+        located = _locate(backend, stream, plan, dst, src)
         if located is None:
             return False
         function, dst, src = located

@@ -14,7 +14,7 @@ from devstreams._copies.methods import dma, operators
 from devstreams._copies.methods.kernel import kernel
 from devstreams._copies.methods.views import as_words
 from devstreams._copies.planner import Content, Plan
-from devstreams._core.errors import DevStreamsError
+from devstreams._core.errors import DriverError
 from devstreams._core.stream import Stream, check_host_wait
 from devstreams._core.strides import WIDEST_WORD, Layout
 from devstreams.backends.base import D2D, D2H, H2D, Backend
@@ -62,22 +62,33 @@ class Route:
         return self._with(self.plan._replace(layout=Layout(0)))
 
     def run(self, stream: Stream, dst: torch.Tensor, src: torch.Tensor, *indices: Any) -> None:
+        failure = None
         for name in self._names:
             method = self._methods.get(name) or self._methods.setdefault(name, self.bind(name))
-            if name not in self.plan.waiting:
-                if method(stream, dst, src, *indices):
+            try:
+                if name in self.plan.waiting:
+                    if self._run_waiting(name, method, stream, dst, src, *indices):
+                        return
+                elif method(stream, dst, src, *indices):
                     return
-                continue
-            if not self.blocking:  # Otherwise the caller has asked.
-                check_host_wait(stream, None, stream._capturing())
-            stream._drain()
-            if method(stream, dst, src, *indices):
-                if self.plan.kind == D2H and name not in ("torch", "staged"):
-                    stream._drain()  # A driver does not promise to be done with pageable memory.
-                return
+            except (torch.OutOfMemoryError, DriverError) as error:
+                if getattr(error, "code", None) is not None:  # No mere refusal of an inner route.
+                    raise
+                failure = error.with_traceback(None)
         if self._names:
             names = " or ".join(map(repr, self._names))
-            raise DevStreamsError(f"the {self.backend.name} backend refused {names} on {stream!r}")
+            raise failure or DriverError(
+                f"the {self.backend.name} backend refused {names} on {stream!r}"
+            )
+
+    def _run_waiting(self, name: str, method: Method, stream: Stream, *arguments: Any) -> bool:
+        if not self.blocking:  # Otherwise the caller has asked.
+            check_host_wait(stream, None, stream._capturing())
+        stream._drain()
+        done = method(stream, *arguments)
+        if done and self.plan.kind == D2H and name not in ("torch", "staged"):
+            stream._drain()  # A driver does not promise to be done with pageable memory.
+        return done
 
     def sender(self, name: str) -> dma.Send | None:
         """The method of this name, if it needs only addresses."""
@@ -92,7 +103,7 @@ class Route:
             return lambda stream, dst, src: send(stream, dst.data_ptr(), src.data_ptr())
         word = None if name == "contiguous" else self._word()
         direct = plan.content is Content.BYTES and self.backend.copy_engine.limits.pageable
-        queued = plan.kind == D2D or (plan.kind == H2D and direct)
+        queued = plan.kind == D2D or (plan.kind == H2D and direct) or name not in plan.waiting
         buffered = {"bounced": operators.bounced, "staged": operators.staged}.get(name)
 
         def method(stream: Stream, dst: torch.Tensor, src: torch.Tensor) -> bool:

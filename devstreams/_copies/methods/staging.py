@@ -39,12 +39,11 @@ class Slot:
     views: dict[object, torch.Tensor] = field(default_factory=dict)
     #: After the last transfer that used it.
     busy: Event | None = None
-    spare: Event | None = None
 
     def wait(self) -> None:
         if self.busy is not None:
             self.busy._block()
-            self.spare, self.busy = self.busy, None
+            self.busy = None
 
     def view(
         self, dtype: torch.dtype, shape: tuple[int, ...], strides: tuple[int, ...]
@@ -110,7 +109,7 @@ def _rotate(
         try:
             on_stream()
         finally:  # Ctrl-C may come when a transfer has just been queued.
-            slot.busy = stream._mark(slot.spare)
+            slot.busy = stream._mark()
         if not upload:
             arriving.append((slot, on_host))
     for slot, on_host in arriving:

@@ -10,6 +10,7 @@ import torch
 
 from devstreams._core import private
 from devstreams._core.containers import PLAIN, has_own_memory
+from devstreams._core.finalizers import in_finalizer
 from devstreams._core.observer import Observer, Views
 from devstreams._core.stream import Stream, as_stream
 from devstreams._races.capture.python_calls import CallWatch
@@ -27,7 +28,20 @@ class CallObserver(Observer[Stream]):
         self._watch_torch(calls)
 
     def _lane(self, stream: Stream) -> Lane:
-        return self._checker.lane(self._lanes.of(stream))
+        lane = self._lanes.of(stream)
+        # Our own bookkeeping names the stream that it means, even in a backward pass on the CPU.
+        return lane if in_finalizer() else self._checker.lane(lane)
+
+    def entered(self, stream: Stream, label: str) -> None:
+        with self._checker:
+            self._checker.autograd.selected(self._lanes.of(stream), 1)
+
+    def left(self, stream: Stream) -> None:
+        with self._checker:
+            self._checker.autograd.selected(self._lanes.of(stream), -1)
+
+    def resized(self, storage: torch.UntypedStorage) -> None:
+        self._resized(storage, None)
 
     def _site(self) -> Site:
         return self._lanes.sites.here() or UNKNOWN
@@ -53,6 +67,8 @@ class CallObserver(Observer[Stream]):
         checker, place = self._checker, self._lanes.place(stream.device)
         if place is None:
             return
+        # Inside a saved-tensor hook, a node has been made whose operator has yet to run.
+        checker.autograd.forward(checker.lane(self._lanes.current(place)))
         uses = checker.uses(reads, False) + checker.uses(writes, True)
         step = checker.step(place, name, self._site(), uses, self._lanes.of(stream))
         if step is None or (lane := step.lane) is None:

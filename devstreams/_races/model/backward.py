@@ -69,6 +69,8 @@ class Pass:
         }
         self.on_cpu = self.callers.get(torch.device("cpu"))
         self.clocks = [lane.now() for lane in self.callers.values()]
+        #: How many scopes of that stream a hook has open, in which it means that very stream.
+        self.selections = 0
         self.lanes: set[Lane] = set()
         self.node: NodeWork | None = None
 
@@ -118,9 +120,14 @@ class Autograd:
                 return run
         return self.passes[-1]  # This is one of the engine's own threads.
 
+    def selected(self, lane: Lane, change: int) -> None:
+        """A scope of `lane` begins, or for -1 ends."""
+        if (run := self.running()) is not None and lane is run.on_cpu:
+            run.selections += change
+
     def lane_for(self, lane: Lane, run: Pass) -> Lane:
         """The lane that an accelerator would have made current, where the CPU has `lane`."""
-        if lane is not run.on_cpu:
+        if lane is not run.on_cpu or run.selections > 0:
             return lane  # It is an accelerator's, or a hook has selected it.
         node, forward = _running_node(), self._forward
         if node is None:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import bz2
+import copy
 import json
 import lzma
 import os
@@ -16,7 +18,11 @@ from typing import Any, TypeVar
 from devstreams._core.errors import DevStreamsError
 
 MAX_MEMBER_BYTES = 256 << 20
+# Parsed JSON can take 25 times the memory of its text.
+MAX_DESCRIPTION_BYTES = 12 << 20
 MAX_MEMBERS = 100_000
+# LZMA makes at most some 30 MB of this many bytes.
+_STEP_BYTES = 4096
 KERNELS_FOLDER = "data/triton"
 
 # What `zipfile` raises for damage, encryption (RuntimeError) and unknown methods of compression.
@@ -65,10 +71,10 @@ class Files:
         if f"/{KERNELS_FOLDER}/" in f"/{name}":
             self._check_size(name)
 
-    def _check_size(self, name: str) -> None:
+    def _check_size(self, name: str, most: int = MAX_MEMBER_BYTES) -> None:
         size = self._members[name].file_size
-        if size > MAX_MEMBER_BYTES:
-            raise ValueError(f"{name} has {size} bytes; the limit is {MAX_MEMBER_BYTES >> 20} MiB")
+        if size > most:
+            raise ValueError(f"{name} has {size} bytes; the limit is {most >> 20} MiB")
 
     def __contains__(self, name: str) -> bool:
         return name in self._members
@@ -76,26 +82,40 @@ class Files:
     def __iter__(self) -> Iterator[str]:
         return iter(self._members)
 
-    def read(self, name: str) -> bytes:
+    def read(self, name: str, most: int = MAX_MEMBER_BYTES) -> bytes:
         if name not in self._members:
             raise ValueError(f"{name} is missing")
-        self._check_size(name)
+        self._check_size(name, most)
         member = self._members[name]
         if self._archive is None:
             return (self._path / member.filename).read_bytes()
         try:
-            with self._archive.open(member) as file:
-                # Without a size, zipfile would inflate all that is there, whatever was declared.
-                return file.read(member.file_size + 1)
+            return _inflated(self._archive, member)
         except _ZIP_ERRORS as error:
             raise ValueError(f"{name} cannot be read: {error}") from error
 
-    def read_json(self, name: str) -> Record:
-        data = self.read(name)
+    def read_json(self, name: str, most: int = MAX_DESCRIPTION_BYTES) -> Record:
+        data = self.read(name, most)
         try:
             return Record(json.loads(data), name)
         except (json.JSONDecodeError, UnicodeDecodeError, RecursionError) as error:
             raise ValueError(f"{name} is not valid JSON: {error}") from error
+
+
+def _inflated(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> bytes:
+    """Never makes much more than the declared size. `zipfile` inflates all that it has read."""
+    if member.compress_type != zipfile.ZIP_BZIP2:
+        with archive.open(member) as file:
+            return b"".join(iter(lambda: file.read(_STEP_BYTES), b""))
+    # One step of bzip2 can hold gigabytes, so its stream is read as it is stored.
+    stored = copy.copy(member)
+    stored.compress_type, stored.file_size = zipfile.ZIP_STORED, member.compress_size
+    del stored.CRC
+    with archive.open(stored) as file:
+        data = bz2.BZ2Decompressor().decompress(file.read(MAX_MEMBER_BYTES), member.file_size + 1)
+    if (len(data), zlib.crc32(data)) != (member.file_size, member.CRC):
+        raise ValueError("its size or checksum is not the declared one")
+    return data
 
 
 class Record:
@@ -152,6 +172,8 @@ def open_files(path: Path) -> Iterator[Files]:
                 yield Files(path, archive)
     except ValueError as error:
         raise ArchiveError(f"{path}: {error}") from error
+    except MemoryError:
+        raise ArchiveError(f"{path}: there is not enough memory to read it") from None
 
 
 def _walk(folder: Path) -> Iterator[zipfile.ZipInfo]:

@@ -12,7 +12,7 @@ from typing import Any
 from devstreams.backends.base import KernelLoader
 from devstreams.kernels._formats import cache
 from devstreams.kernels._formats.description import Description, Variant, as_grid
-from devstreams.kernels._formats.files import KERNELS_FOLDER, Files, Record
+from devstreams.kernels._formats.files import KERNELS_FOLDER, MAX_MEMBER_BYTES, Files, Record
 from devstreams.kernels._formats.parameters import Parameter
 
 _SETTINGS = {"name", "grid", "output_indices", "num_warps", "shared_memory_bytes"}
@@ -51,7 +51,7 @@ def find(files: Files) -> list[Node]:
     nodes: list[Node] = []
     for member in files:
         if found := re.fullmatch(r"(.*/|)models/[^/]+\.json", member):
-            model = files.read_json(member)
+            model = files.read_json(member, MAX_MEMBER_BYTES)
             graph = model.record("graph_module").record("graph")
             nodes += _nodes(graph, found[1], model.get("torch_version", str, None))
     return nodes

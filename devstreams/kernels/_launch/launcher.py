@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from devstreams._core.eager import eager
+from devstreams._core.errors import DevStreamsError
 from devstreams._core.stream import Stream, StreamLike, as_stream
 from devstreams._core.submit import submit
 from devstreams.backends.base import Backend, Grid, LoadedBinary
@@ -80,10 +81,13 @@ class Launcher:
         outputs = self._outputs(given)
         if 0 not in sizes:
             packed = [*itertools.compress(values, takes)]
+            work = functools.partial(binary.launch, target._shared, sizes, packed)
+            if self.backend.is_host:
+                work = _unless_moved(work, given)
             submit(
                 target,
                 description.name,
-                functools.partial(binary.launch, target._shared, sizes, packed),
+                work,
                 _tensors(self._inputs(given)),
                 _tensors(outputs),
                 ordered=stream is not None,
@@ -104,6 +108,19 @@ class Launcher:
         if math.prod(sizes) > self._max_programs:
             raise ValueError(f"the grid {sizes} has more than {self._max_programs} programs")
         return sizes
+
+
+def _unless_moved(work: Callable[[], None], given: Sequence[object]) -> Any:
+    """For work that a host thread runs later, with the addresses that the tensors have now."""
+    storages = [each.untyped_storage() for each in given if isinstance(each, torch.Tensor)]
+    addresses = [storage.data_ptr() for storage in storages]
+
+    def checked() -> None:
+        if addresses != [storage.data_ptr() for storage in storages]:
+            raise DevStreamsError("a tensor's storage was resized while the work was queued")
+        work()
+
+    return checked
 
 
 def _tensors(pointers: tuple[Any, ...]) -> tuple[torch.Tensor, ...]:

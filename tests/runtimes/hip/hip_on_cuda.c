@@ -136,6 +136,12 @@ hipError_t hipThreadExchangeStreamCaptureMode(hipStreamCaptureMode *mode) {
   return FORWARD(cuThreadExchangeStreamCaptureMode((CUstreamCaptureMode *)mode));
 }
 
+hipError_t hipEventCreateWithFlags(hipEvent_t *event, unsigned flags) {
+  return FORWARD(cuEventCreate((CUevent *)event, flags));
+}
+
+hipError_t hipEventDestroy(hipEvent_t event) { return FORWARD(cuEventDestroy((CUevent)event)); }
+
 hipError_t hipEventRecord(hipEvent_t event, hipStream_t stream) {
   return FORWARD(cuEventRecord((CUevent)event, (CUstream)stream));
 }
@@ -179,6 +185,18 @@ hipError_t hipPointerGetAttribute(void *value, hipPointer_attribute name, hipDev
       return FORWARD(cuPointerGetAttribute(value, CU_POINTER_ATTRIBUTE_RANGE_SIZE, address));
     default: stop("this pointer attribute is not translated", name);
   }
+}
+
+hipError_t hipDrvPointerGetAttributes(unsigned count, hipPointer_attribute *names, void **values,
+                                      hipDeviceptr_t pointer) {
+  for (unsigned i = 0; i < count; i++) {
+    // These two have the same numbers in CUDA.
+    if (names[i] != HIP_POINTER_ATTRIBUTE_RANGE_START_ADDR &&
+        names[i] != HIP_POINTER_ATTRIBUTE_RANGE_SIZE)
+      return note(hipErrorInvalidValue);
+  }
+  return FORWARD(
+      cuPointerGetAttributes(count, (CUpointer_attribute *)names, values, (CUdeviceptr)pointer));
 }
 
 hipError_t hipHostGetDevicePointer(void **device, void *host, unsigned flags) {

@@ -1,0 +1,178 @@
+"""Sees which memory a forked function touches, and which of its own memory outlives it."""
+
+from __future__ import annotations
+
+import functools
+import sys
+import weakref
+from collections.abc import Iterable, Mapping
+from types import MethodWrapperType
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from devstreams._core import containers, private, replays
+from devstreams._core.containers import PLAIN, SCALARS
+from devstreams._core.lifetime import Claim
+from devstreams._core.sentries import guard, sentry_of
+from devstreams._core.stream import Stream
+from devstreams._fork import fast_paths
+
+_Tensor, _ref = torch.Tensor, weakref.ref
+_DIM, _DATA_PTR = torch.Tensor.dim, torch.Tensor.data_ptr
+_is_traced = torch.compiler.is_dynamo_compiling
+# After this many results, the notes of those that have died are thrown out.
+_PRUNE = 4096
+
+
+class Watcher(TorchFunctionMode):
+    """A storage that the function did not make is an input, and goes into `claim`.
+
+    What it makes is noted only weakly, so that its temporaries are freed as they would be anyway.
+    """
+
+    def __init__(self, stream: Stream, autocast: bool) -> None:
+        self._stream, self._autocast = stream, autocast
+        self.claim = Claim(None, 0, [])
+        self._compiled_calls = private.compiled_calls()
+        # Every storage seen so far, and whether the function made it.
+        self._known: dict[weakref.ref[torch.UntypedStorage], bool] = {}
+        self._results: list[weakref.ref[torch.Tensor]] = []
+        self._limit = _PRUNE
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        if _is_traced():  # The compiled code's own calls are seen when it runs.
+            return func(*args, **(kwargs or {}))
+        known = self._known
+        for argument in args:
+            kind = type(argument)
+            if kind in SCALARS:
+                continue
+            try:
+                if kind in PLAIN and _ref(argument.untyped_storage()) in known:
+                    continue
+            except NotImplementedError:  # It is sparse, or under `vmap` or `grad`.
+                pass
+            self.meet(argument, func is _DATA_PTR)
+        if self._autocast:  # The function may have enabled the cache again.
+            torch.set_autocast_cache_enabled(False)
+        if kwargs:
+            self._meet_keywords(kwargs)
+            result = func(*args, **kwargs)
+        else:
+            result = func(*args)
+        if type(func) is MethodWrapperType:  # An attribute such as `grad`, which is not new.
+            self._meet_attribute(func, args, result)
+        elif type(result) not in SCALARS:
+            self._note(result)
+        elif func is _DIM:
+            fast_paths.keep(sys._getframe(1), Watcher)
+        return result
+
+    def meet(self, value: Any, may_be_temporary: bool = False) -> None:
+        """Claims the memory in `value` that has not been seen yet."""
+        for tensor in containers.memory_in(value):
+            storage = tensor.untyped_storage()
+            if _ref(storage) in self._known:
+                continue
+            if self._is_settled(tensor, storage, may_be_temporary):
+                self._known[_ref(storage)] = True
+                self._results.append(_ref(tensor))
+            else:
+                self._claim(tensor, storage)
+
+    def _is_settled(
+        self, tensor: torch.Tensor, storage: torch.UntypedStorage, may_be_temporary: bool
+    ) -> bool:
+        """Compiled code allocates out of sight, so memory that it shows us may be its own."""
+        stream = self._stream
+        if replays.in_use(stream) and self.ran_compiled_code():
+            return True  # The branch will not overlap, and a replay counts who holds its memory.
+        # A guard costs a temporary nothing, and is safe for an input.
+        unsure = may_be_temporary and self.ran_compiled_code()
+        return unsure and guard(stream, storage, sentry_of(storage), tensor)
+
+    def _claim(self, tensor: torch.Tensor, storage: torch.UntypedStorage) -> None:
+        self._known[_ref(storage)] = False
+        self.claim.objects.append((tensor, storage))
+        sentry, stream = sentry_of(storage), self._stream
+        if not sentry.has_running_branch(stream):
+            sentry.holds[stream._key] = stream, self.claim
+        if (made := sentry.unjoined) is not None:  # Such as a table that a sibling has cached.
+            made.wait(stream)
+
+    def _meet_keywords(self, kwargs: Mapping[str, object]) -> None:
+        for name, value in kwargs.items():
+            if type(value) not in SCALARS:
+                self.meet(value, name == "out")
+
+    def _meet_attribute(self, func: Any, args: tuple[Any, ...], result: object) -> None:
+        if func.__name__ == "__set__":  # The value lives on where no Python name shows it.
+            for tensor in containers.memory_in(args[1]):
+                self._claim(tensor, tensor.untyped_storage())
+        elif isinstance(result, _Tensor):
+            self.meet(result)
+            self._note(result)
+
+    def _note(self, result: Any) -> None:
+        try:
+            if type(result) is _Tensor:
+                self._known.setdefault(_ref(result.untyped_storage()), True)
+                self._results.append(_ref(result))
+                if len(self._results) > self._limit:
+                    self._prune()
+                return
+        except NotImplementedError:
+            pass
+        for tensor in containers.tensors_in(result):
+            self._results.append(_ref(tensor))
+            for part in containers.dense_parts(tensor):
+                self._known.setdefault(_ref(part.untyped_storage()), True)
+
+    def _prune(self) -> None:
+        self._results = [each for each in self._results if each() is not None]
+        for each in [each for each in self._known if each() is None]:
+            del self._known[each]
+        self._limit = 2 * len(self._results) + _PRUNE
+
+    def ran_compiled_code(self) -> bool:
+        return self._compiled_calls is None or self._compiled_calls != private.compiled_calls()
+
+    def survivors(self, differentiated: bool) -> list[torch.Tensor]:
+        """The results of its calls that outlive the function, but not those that it only saved."""
+        results, self._results = self._results, []
+        if differentiated:
+            return [each() for each in results if _is_named(each, _unnamed_count())]  # type: ignore[misc]
+        return [tensor for each in results if (tensor := each()) is not None]
+
+    def made(self, tensors: Iterable[torch.Tensor]) -> dict[torch.UntypedStorage, torch.Tensor]:
+        """The memory of `tensors` that is not an input's, each with a dense tensor in it."""
+        parts = (part for tensor in tensors for part in containers.dense_parts(tensor))
+        found = {part.untyped_storage(): part for part in parts}
+        return {each: part for each, part in found.items() if self._known.get(_ref(each), True)}
+
+
+def _is_named(reference: weakref.ref[torch.Tensor], unnamed_count: int) -> bool:
+    """Whether Python code can reach the tensor. One that autograd saved is alive either way."""
+    tensor = reference()
+    if tensor is None:
+        return False
+    return (
+        private.branches.use_count_method_of(tensor)() == 1
+        or sys.getrefcount(tensor) > unnamed_count
+    )
+
+
+@functools.cache
+def _unnamed_count() -> int:
+    """What `_is_named` counts for a tensor that only C++ has, which varies with the interpreter."""
+    owner = torch.zeros(1, device="cpu")
+    owner.grad = torch.zeros(1, device="cpu")
+    reference = _ref(owner.grad)
+    return next((count for count in range(9) if not _is_named(reference, count)), 0)
+
+
+private.skip_frames(Watcher.__torch_function__)
