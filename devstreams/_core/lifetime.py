@@ -80,7 +80,7 @@ def protect(
     if (claimed or unguarded) and not (stream._backend.is_host and stream._idle()):
         _hold(stream._shared, done or stream._mark(), claimed, unguarded)
     for observer in observers:
-        observer.protected(stream, tensors)
+        observer.protected(stream, storages or [tensor.untyped_storage() for tensor in tensors])
 
 
 def _hold(

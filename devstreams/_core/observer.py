@@ -67,8 +67,8 @@ class Observer(Generic[S]):
     def resized(self, storage: torch.UntypedStorage) -> None:
         """A storage that our work has used was given other memory, through its `resize_`."""
 
-    def protected(self, stream: S, tensors: Sequence[torch.Tensor]) -> None:
-        """The memory of `tensors` will not be reused while `stream` may still use it."""
+    def protected(self, stream: S, storages: Sequence[torch.UntypedStorage]) -> None:
+        """The memory of `storages` will not be reused while `stream` may still use it."""
 
 
 # Changed in place, so that `from devstreams._core.observer import observers` stays valid.

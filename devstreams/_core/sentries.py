@@ -75,6 +75,8 @@ class Sentry:
         for stream, hold in list(self.holds.values()):
             if hold.objects is not None and not guard(stream, storage, sentry_of(storage)):
                 wait_for(stream, hold)
+            for observer in observers:
+                observer.protected(stream, (storage,))
         self._repay()
         _resize(storage, nbytes)
         self._forget_memory(storage)

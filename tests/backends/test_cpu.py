@@ -86,3 +86,18 @@ def test_a_failure_is_logged_and_not_passed_to_the_next_owner(ds_backend, eventu
     assert eventually(lambda: finished)
     next_owner(packed).synchronize()
     assert "nobody waited" in caplog.text
+
+
+def test_a_copy_whose_thread_cannot_start_writes_nothing(run_python):
+    program = """
+        import threading, torch, devstreams as ds
+        side, target, source = ds.Stream("cpu"), torch.zeros(4), torch.ones(4)
+        threading.stack_size(1 << 46)
+        try:
+            ds.copy(target, source, stream=side)
+        except RuntimeError:
+            threading.stack_size(0)
+            side.synchronize()
+            print(target.tolist())
+    """
+    assert run_python(program) == "[0.0, 0.0, 0.0, 0.0]"

@@ -4,6 +4,7 @@ import itertools
 import pytest
 import torch
 import torch.cuda.nccl
+from helpers import SIZE, late, scribble, values
 from torch.nn.parallel import comm
 
 import devstreams as ds
@@ -307,3 +308,26 @@ def test_a_stream_list_goes_into_torchs_scatter(ds_backend):
     pieces = comm.scatter(host, devices, streams=streams)
     streams.synchronize()
     assert_equal(pieces, [torch.full((1, 64), 2.0), torch.ones(1, 64)])
+
+
+def test_an_average_does_not_overflow(devices, streams):
+    tensors = [torch.full((8,), 40000, dtype=torch.float16).to(device) for device in devices]
+    collectives.all_reduce(tensors, "avg", streams=streams)
+    assert [values(tensor) for tensor in tensors] == [[40000]] * len(devices)
+
+
+def test_tensors_that_partly_overlap_are_refused_before_any_write(full):
+    x = full(1, 12)
+    with pytest.raises(ValueError, match=r"tensors\[1\] shares memory with tensors\[0\]"):
+        collectives.all_reduce([x[:8], x[4:]])
+    assert values(x) == [1]
+
+
+def test_a_shard_is_safe_to_drop_after_use_on_its_stream(ds_device, full):
+    streams = [ds.Stream(), ds.Stream()]
+    shards = collectives.scatter(full(3, 2 * SIZE), [ds_device] * 2, streams=streams)
+    with streams[1]:
+        result = late(torch.mul)(shards.pop(), 2)
+    scribble(ds_device)
+    streams[1].synchronize()
+    assert values(result) == [6]

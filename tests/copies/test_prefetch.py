@@ -10,6 +10,7 @@ import weakref
 
 import pytest
 import torch
+from helpers import Tagged
 from torch.utils.data import DataLoader, TensorDataset
 
 import devstreams as ds
@@ -237,3 +238,61 @@ def test_the_host_cannot_run_far_ahead_of_the_consumer(vendor):
 def test_bad_arguments_are_refused(arguments, error, message):
     with pytest.raises(error, match=message):
         ds.prefetch(*arguments)
+
+
+@pytest.mark.parametrize("kind", ["array", "subclass", "requires grad", "in an object"])
+def test_the_source_may_refill_anything(ds_device, kind):
+    class Holder:
+        pass
+
+    tensor, holder = torch.zeros(4, device="cpu" if kind == "array" else ds_device), Holder()
+    holder.tensor = tensor
+    batch = {
+        "array": lambda: tensor.numpy(),
+        "subclass": lambda: tensor.as_subclass(Tagged),
+        "requires grad": lambda: tensor.detach().requires_grad_(),
+        "in an object": lambda: holder,
+    }[kind]()
+
+    def source():
+        for value in range(5):
+            tensor.fill_(value)
+            yield batch
+
+    seen = [first(torch.as_tensor(getattr(b, "tensor", b)).detach()) for b in ds.prefetch(source())]
+    assert seen == [0, 1, 2, 3, 4]
+
+
+def test_a_loop_that_breaks_resumes_where_it_stopped(ds_backend):
+    batches = ds.prefetch(torch.full((4,), value) for value in range(6))
+    seen = []
+    for _ in range(3):
+        for batch in batches:
+            seen.append(first(batch))
+            if len(seen) % 2 == 0:
+                break
+    assert seen == [0, 1, 2, 3, 4, 5]
+
+
+def test_ctrl_c_during_an_upload_loses_no_batch(ds_backend):
+    interrupts = [KeyboardInterrupt]
+
+    class Slow:
+        def to(self, device):
+            if interrupts:
+                raise interrupts.pop()
+
+    batches = ds.prefetch((torch.full((4,), n), Slow() if n == 2 else None) for n in range(5))
+    seen = []
+    with pytest.raises(KeyboardInterrupt):
+        seen.extend(first(batch) for batch, _ in batches)
+    seen.extend(first(batch) for batch, _ in batches)
+    assert seen == [0, 1, 2, 3, 4]
+
+
+def test_tied_tensors_stay_tied_and_a_namespace_is_moved(ds_device):
+    weight = torch.ones(4)
+    (moved,) = ds.prefetch([types.SimpleNamespace(a=weight, b=[weight, weight.detach()])])
+    assert moved.a is not weight
+    assert moved.a.device == ds_device
+    assert {tensor.data_ptr() for tensor in moved.b} == {moved.a.data_ptr()}

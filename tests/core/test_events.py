@@ -282,3 +282,52 @@ def test_recording_again_does_not_delay_another_events_callback(ds_stream, event
     first.record(ds_stream)
     assert eventually(lambda: len(calls) == 2)
     assert calls == [second, first]
+
+
+def test_awaiting_short_steps_leaves_the_core_to_other_work(ds_stream):
+    async def steps():
+        for _ in range(200):
+            stall(ds_stream, 0.0008)
+            await ds_stream.record_event()
+
+    async def turns():
+        """A loop that spins takes thousands of turns for each step."""
+        loop, count = asyncio.get_running_loop(), 0
+        schedule = loop.call_soon
+
+        def counted(*arguments, **options):
+            nonlocal count
+            count += 1
+            return schedule(*arguments, **options)
+
+        loop.call_soon = counted
+        await steps()
+        return count
+
+    assert asyncio.run(turns()) <= 3 * 200
+
+
+@pytest.mark.ds_backends("cuda", "rocm")
+@pytest.mark.ds_no_race_check("the checker would slow the launches")
+def test_a_timeout_holds_while_a_launch_queue_is_full(ds_stream, full):
+    x, other, beats = full(0), ds.Stream(), []
+
+    def feed():
+        with ds_stream:
+            for _ in range(5000):
+                x.add_(1)
+
+    stall(ds_stream, 2)
+    early = ds_stream.record_event()
+    blocked = [feed, ds_stream.query, ds_stream.record_event, lambda: other.wait_stream(ds_stream)]
+    threads = [threading.Thread(target=call) for call in blocked]
+    for thread in threads:
+        thread.start()
+        time.sleep(0.15)
+    for waited in (ds_stream, early):
+        with pytest.raises(TimeoutError):
+            waited.synchronize(timeout=0.1)
+        beats.append(early.query())
+    for thread in threads:
+        thread.join()
+    assert beats == [False, False]  # This thread ran, and timed out, before the stall was over.

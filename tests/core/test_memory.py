@@ -3,6 +3,7 @@
 import collections
 import ctypes
 import gc
+import itertools
 import sys
 import threading
 import types
@@ -145,3 +146,23 @@ def test_record_stream_looks_into_any_container(ds_stream, wrap):
     assert alive() is not None or ds_stream.query()
     with pytest.raises(TypeError, match="container"):
         ds.record_stream(object(), ds_stream)
+
+
+@pytest.mark.ds_backends("cpu", "cuda", "rocm")
+@pytest.mark.ds_no_race_check("it counts calls")
+def test_streams_that_were_used_and_dropped_cost_a_copy_nothing(ds_backend, full):
+    x, small = full(0, 1 << 18), ds.empty_pinned(4)
+
+    def calls_in_a_copy():
+        count, host = itertools.count(), ds.empty_pinned(1 << 18)
+        sys.setprofile(lambda *_: next(count))
+        ds.copy(x, host, stream=side)
+        sys.setprofile(None)
+        side.synchronize()
+        return next(count)
+
+    side = ds.Stream()
+    before = max(calls_in_a_copy(), calls_in_a_copy())
+    for stream in [ds.Stream() for _ in range(300)]:
+        ds.copy(x[:4], small, stream=stream).synchronize()
+    assert min(calls_in_a_copy(), calls_in_a_copy()) <= before + 20

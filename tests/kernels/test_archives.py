@@ -254,3 +254,26 @@ def test_any_damaged_byte_is_refused_or_harmless(members, tmp_path):
             assert_splits(tmp_path / "damaged.zip")
 
     check()
+
+
+@pytest.mark.parametrize("bomb", ["bzip2", "lzma", "description"])
+def test_a_small_archive_cannot_take_much_memory(members, tmp_path, run_python, bomb):
+    name = next(name for name in members if name.endswith(".json") == (bomb == "description"))
+    size = len(members.pop(name))
+    with zipfile.ZipFile(archives.write_zip(tmp_path / "k.zip", members), "a") as archive:
+        if bomb == "description":
+            archive.writestr(name, b"[" + b"{}," * 20_000_000 + b"{}]", zipfile.ZIP_DEFLATED)
+        else:
+            archive.writestr(name, bytes(96 << 20), getattr(zipfile, f"ZIP_{bomb.upper()}"))
+            archive.getinfo(name).file_size = size
+    program = """
+        import tracemalloc
+        from devstreams import kernels
+        load = kernels.load
+        tracemalloc.start()
+        try:
+            load("k.zip", device="cpu")
+        except kernels.ArchiveError:
+            print(tracemalloc.get_traced_memory()[1])
+    """
+    assert int(run_python(program)) < 80 << 20

@@ -123,10 +123,11 @@ class CallObserver(Observer[Stream]):
             else:
                 self._lanes.event_done(self._lanes.key(awaited))
 
-    def protected(self, stream: Stream, tensors: Sequence[torch.Tensor]) -> None:
+    def protected(self, stream: Stream, storages: Sequence[torch.UntypedStorage]) -> None:
         with self._checker:
-            for use in self._checker.uses(tensors, False):
-                use.allocation.guard(self._lane(stream))
+            for storage in storages:
+                if (allocation := self._checker.heap.find(storage)) is not None:
+                    allocation.guard(self._lane(stream))
 
     # Torch's own calls
 
