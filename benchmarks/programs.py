@@ -1,6 +1,7 @@
 """The examples on a GPU, beside their plain torch twins: `python -m benchmarks.programs`."""
 
 import asyncio
+import contextlib
 import copy
 import functools
 import gc
@@ -13,7 +14,7 @@ import torch
 from transformers import GPT2Config, GPT2LMHeadModel
 
 import devstreams as ds
-from examples import paged_cache, two_experts, weight_streaming
+from examples import activation_offload, paged_cache, two_experts, weight_streaming
 
 DEVICE = torch.device("cuda", 0)
 
@@ -96,9 +97,43 @@ def both(side, shared, routed, x):
     return second + first
 
 
+def offloading(side, worth_moving):
+    hosts, downloads, uploads = [], [], {}
+
+    def on_the_side(dst, src):
+        side.wait_stream(torch.cuda.current_stream())
+        with side:
+            dst.copy_(src, non_blocking=True)
+        return side.record_event()
+
+    def pack(x):
+        if not worth_moving(x):
+            return x.detach()
+        hosts.append(activation_offload.pinned_like(x))
+        # It is kept until the wait. `record_stream` would keep it until the device caught up.
+        downloads.append((x.detach(), on_the_side(hosts[-1], x.detach())))
+        if len(downloads) > activation_offload.AHEAD:
+            downloads.pop(0)[1].wait()
+        return len(hosts) - 1
+
+    def unpack(packed):
+        if isinstance(packed, torch.Tensor):
+            return packed
+        while len(hosts) > max(0, packed - activation_offload.AHEAD):
+            x = torch.empty_like(hosts[-1], device=side.device)
+            done = on_the_side(x, hosts.pop())
+            uploads[len(hosts)] = x, done
+        x, done = uploads.pop(packed)
+        done.wait()
+        downloads.clear()
+        return x
+
+    return torch.autograd.graph.saved_tensors_hooks(pack, unpack)
+
+
 def lines(code):
-    """Lines of code, without blank ones and docstrings."""
-    return sum(line.strip()[:3] not in ("", '"""') for line in inspect.getsourcelines(code)[0])
+    """Lines of code, without blank ones, comments and docstrings."""
+    return sum(line.strip()[:1] not in ("", '"', "#") for line in inspect.getsourcelines(code)[0])
 
 
 def compare(name, ours, theirs, rounds=9):
@@ -109,11 +144,12 @@ def compare(name, ours, theirs, rounds=9):
         torch._C._cuda_clearCublasWorkspaces()  # Each side pays for its own streams' workspaces.
         torch.cuda.empty_cache()  # It completes the frees that wait for a stream.
         torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_stats()["requested_bytes.all.current"]
+        before = torch.cuda.memory_reserved()
         jobs.append(build())
-        jobs[-1]()
+        for _ in range(3):
+            jobs[-1]()
         torch.cuda.synchronize()
-        peaks.append((torch.cuda.memory_stats()["requested_bytes.all.peak"] - before) / 2**20)
+        peaks.append((torch.cuda.max_memory_reserved() - before) / 2**20)
     samples = [[], []]
     for _ in range(rounds):
         for job, times in zip(jobs, samples, strict=True):
@@ -126,7 +162,7 @@ def compare(name, ours, theirs, rounds=9):
     ratio = statistics.median(other / own for own, other in zip(*samples, strict=True))
     print(
         f"| {name} | {mine:.2f} / {peer:.2f} | {ratio:.2f}x "
-        f"| {peaks[0]:.1f} / {peaks[1]:.1f} | {lines(ours[0])} / {lines(theirs[0])} |"
+        f"| {peaks[0]:.0f} / {peaks[1]:.0f} | {lines(ours[0])} / {lines(theirs[0])} |"
     )
 
 
@@ -184,10 +220,33 @@ def experts():
         compare(f"Two experts, 100 steps{' in a graph' if graph else ''}", *sides, rounds=61)
 
 
+def activations():
+    model = activation_offload.make_model(DEVICE, width=1024, layers=8).bfloat16()
+    tokens = torch.randint(256, (8, 1024), device=DEVICE)
+    worth_moving = activation_offload.large_activations(model, 1 << 20)
+
+    def build(code, kind):
+        side = kind(DEVICE)
+
+        def step():
+            activation_offload.backward(model, tokens, code(side, worth_moving))
+            model.zero_grad()
+
+        return step
+
+    def resident(side, worth_moving):
+        return contextlib.nullcontext()
+
+    ours = activation_offload.offloading, ds.Stream
+    for name, peer in (("", offloading), (", beside no offloading", resident)):
+        pairs = ours, (peer, torch.cuda.Stream)
+        sides = [(code, functools.partial(build, code, kind)) for code, kind in pairs]
+        compare(f"Llama 135M, one step with offloaded activations{name}", *sides, rounds=5)
+
+
 if __name__ == "__main__":
-    print(
-        "| Program | ms, ours / torch | Speed-up | Peak device MiB | Lines |\n" + "| --- " * 5 + "|"
-    )
+    print("| Program | ms, ours / torch | Speed-up | Reserved MiB | Lines |\n" + "| --- " * 5 + "|")
     weights()
     cache()
     experts()
+    activations()

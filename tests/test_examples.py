@@ -25,9 +25,13 @@ TORCHRUN = "from torch.distributed.run import main; main()"
 PYTEST = "import sys, pytest; sys.exit(pytest.main(sys.argv[1:]))"
 
 
-@pytest.mark.parametrize("name", ["weight_streaming", "paged_cache", "two_experts"])
+@pytest.mark.parametrize(
+    "name", ["weight_streaming", "paged_cache", "two_experts", "activation_offload"]
+)
 def test_an_example_matches_its_serial_version(name, ds_backend, run_python):
-    if name == "weight_streaming" and not importlib.util.find_spec("transformers"):
+    if name in ("weight_streaming", "activation_offload") and not importlib.util.find_spec(
+        "transformers"
+    ):
         pytest.skip("it needs transformers, from the `examples` extra")
     report = run_python(TWICE, str(EXAMPLES / f"{name}.py"), DEVSTREAMS_BACKEND=ds_backend.name)
     assert report.count("same ") == 2

@@ -8,6 +8,7 @@ activation, or gathering and freeing a sharded weight. They assume that there is
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Iterable
 from typing import Any, ParamSpec, TypeVar
 
@@ -25,6 +26,8 @@ T = TypeVar("T")
 
 # Autograd gives the node that accumulates a leaf's gradient this number.
 _LEAF = (1 << 64) - 1
+_KEY = "devstreams"
+_torch = private.branches
 
 
 def unpacking_on(
@@ -45,7 +48,7 @@ def unpacking_on(
         with origin:
             tensor = unpack(packed)
         _wait(side, origin)
-        lend(origin, [part.untyped_storage() for part in containers.memory_in(tensor)], side)
+        lend(origin, _storages(tensor), side)
         return tensor
 
     def call(*args: P.args, **kwargs: P.kwargs) -> T:
@@ -55,54 +58,84 @@ def unpacking_on(
     return call
 
 
-def rejoin(
-    origin: Stream, side: Stream, outputs: Iterable[torch.Tensor], numbers: range, alone: bool
-) -> None:
-    """Makes `origin` wait for the nodes with these `numbers` as soon as they have been queued.
+class Rejoin:
+    """Makes `origin` wait for a branch's nodes as soon as they have been queued.
 
-    The engine runs a branch's nodes together, so they still overlap with those that came before.
-    They wait for those only if they must run `alone`, or a hook has given a weight new memory.
+    The engine runs them together, so they still overlap with those that came before. They wait for
+    those only if they must run `alone`, or a hook has given a weight new memory.
     """
-    resizes = Sentry.resizes
+
+    def __init__(self, origin: Stream, side: Stream, alone: bool) -> None:
+        self._origin, self._side, self._alone = origin, side, alone
+        self._resizes = Sentry.resizes
+
+    def attach(self, outputs: Iterable[torch.Tensor], numbers: range) -> None:
+        """`numbers` are those of the nodes that the branch's function made."""
+        nodes = {output.grad_fn for output in outputs}
+        pending = [node for node in nodes if node is not None and _number(node) in numbers]
+        seen = set(pending)
+        for node in pending:
+            _run_before(node, self._before)
+        for node in pending:
+            edges = [(later, later and _number(later)) for later, _ in node.next_functions]
+            for later, number in edges:
+                if number == _LEAF:
+                    self._follow_accumulation(later)
+                elif later is not None and number in numbers and later not in seen:
+                    seen.add(later)
+                    pending.append(later)
+            if any(later is not None and number not in numbers for later, number in edges):
+                to_leaves = [number == _LEAF for _, number in edges]
+                node.register_hook(functools.partial(self._after, to_leaves))
+
+    def _follow_accumulation(self, node: Any) -> None:
+        """This node may outlive the graph, so it gets one hook however many branches reach it."""
+        if _KEY not in node.metadata:  # It runs on the stream where it was made.
+            node.metadata[_KEY] = [self._origin, self._side]
+            node.register_hook(functools.partial(_after_accumulating, node.metadata[_KEY]))
+        node.metadata[_KEY][0] = self._origin
+
+    def _before(self) -> None:
+        if self._alone or Sentry.resizes != self._resizes:
+            _wait(self._side, self._origin)
 
     @eager
-    def before(*gradients: object) -> None:
-        if alone or Sentry.resizes != resizes:
-            _wait(side, origin)
-
-    @eager
-    def after(*gradients: object) -> None:
-        _wait(origin, side)
-
-    number_of = private.branches.number_method_of
-    pending = [node for node in {each.grad_fn for each in outputs} if node is not None]
-    pending = [node for node in pending if number_of(node)() in numbers]
-    for node in pending:
-        node.register_prehook(before)
-    seen = set(pending)
-    while pending:
-        node, leaves_the_branch = pending.pop(), False
-        for later, _ in node.next_functions:
-            if later is None:
-                continue
-            number = number_of(later)()
-            if number == _LEAF:
-                _after_accumulating(later, origin, side)
-            if number not in numbers:
-                leaves_the_branch = True
-            elif later not in seen:
-                seen.add(later)
-                pending.append(later)
-        if leaves_the_branch:
-            node.register_hook(after)
+    def _after(self, to_leaves: list[bool], gradients: Any, received: object) -> None:
+        _wait(self._origin, self._side)
+        # Autograd guards a gradient for the next node's stream. A leaf's goes on to the caller.
+        lend(self._side, _storages([*itertools.compress(gradients, to_leaves)]), self._origin)
+        if torch.is_grad_enabled():  # A second pass frees what this one leaves, in any order.
+            self._alone = True
+            for gradient in containers.tensors_in(gradients):
+                if gradient.grad_fn is not None:
+                    _run_before(gradient.grad_fn, self._before)
 
 
-def _after_accumulating(node: Any, origin: Stream, side: Stream) -> None:
-    """This node may outlive the graph, so it gets one hook however many branches reach it."""
-    if "devstreams" not in node.metadata:  # It runs on the stream where it was made.
-        origins = node.metadata["devstreams"] = [origin]
-        node.register_hook(eager(lambda *gradients: _wait(origins[0], side)))
-    node.metadata["devstreams"][0] = origin
+def _number(node: Any) -> int:
+    return int(_torch.number_method_of(node)())
+
+
+def _run_before(node: Any, hook: Callable[[], None]) -> None:
+    """An outer branch adds its hook after an inner one, and must wait first."""
+    if _KEY not in node.metadata:
+        node.metadata[_KEY] = []
+        node.register_prehook(functools.partial(_run_in_reverse, node.metadata[_KEY]))
+    node.metadata[_KEY].append(hook)
+
+
+@eager
+def _run_in_reverse(hooks: list[Callable[[], None]], gradients: object) -> None:
+    for hook in reversed(hooks):
+        hook()
+
+
+@eager
+def _after_accumulating(pair: list[Stream], *gradients: object) -> None:
+    _wait(*pair)
+
+
+def _storages(value: object) -> list[torch.UntypedStorage]:
+    return [part.untyped_storage() for part in containers.memory_in(value)]
 
 
 def _wait(stream: Stream, other: Stream) -> None:

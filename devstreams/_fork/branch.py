@@ -114,7 +114,9 @@ class Branch(Generic[T]):
             # The backward pass reads the inputs on this stream, and then drops them.
             inputs.pass_to(side)
             results += [tensor for tensor, _ in inputs.objects]  # It may have written to one.
-            backward.rejoin(origins[0], side._shared, results, nodes, alone)
+            backward.Rejoin(origins[0], side._shared, alone or watcher.gave_up).attach(
+                results, nodes
+            )
         if alone:
             for origin in origins:
                 self._done.wait(origin)
@@ -153,11 +155,11 @@ def fork(
     branch._stream = side
     torch.autocast_increment_nesting()
     in_autocast = torch.autocast_decrement_nesting() > 0
-    watcher = Watcher(side._shared, in_autocast)
+    origins = order_after_current(side)
+    watcher = Watcher(side._shared, origins[0], in_autocast)
     # They are claimed even if only an extension uses them, whose calls are not seen.
     for argument in (*args, *kwargs.values()):
         watcher.meet(argument)
-    origins = order_after_current(side)
     call = fn
     if in_autocast:
         call = _without_cached_casts(call)

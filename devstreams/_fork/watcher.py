@@ -13,8 +13,9 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from devstreams._core import containers, private, replays
-from devstreams._core.containers import PLAIN, SCALARS
+from devstreams._core.containers import PLAIN, SCALARS, has_own_memory
 from devstreams._core.lifetime import Claim
+from devstreams._core.selection import set_stream
 from devstreams._core.sentries import guard, sentry_of
 from devstreams._core.stream import Stream
 from devstreams._fork import fast_paths
@@ -32,8 +33,11 @@ class Watcher(TorchFunctionMode):
     What it makes is noted only weakly, so that its temporaries are freed as they would be anyway.
     """
 
-    def __init__(self, stream: Stream, autocast: bool) -> None:
-        self._stream, self._autocast = stream, autocast
+    #: Whether the function has gone on without overlap, on the stream that it was forked from.
+    gave_up = False
+
+    def __init__(self, stream: Stream, origin: Stream, autocast: bool) -> None:
+        self._stream, self._origin, self._autocast = stream, origin, autocast
         self.claim = Claim(None, 0, [])
         self._compiled_calls = private.compiled_calls()
         # Every storage seen so far, and whether the function made it.
@@ -56,6 +60,8 @@ class Watcher(TorchFunctionMode):
                     continue
             except NotImplementedError:  # It is sparse, or under `vmap` or `grad`.
                 pass
+            if kind not in PLAIN and type(func) is not MethodWrapperType:
+                self._give_up_for(argument)
             self.meet(argument, func is _DATA_PTR)
         if self._autocast:  # The function may have enabled the cache again.
             torch.set_autocast_cache_enabled(False)
@@ -71,6 +77,21 @@ class Watcher(TorchFunctionMode):
         elif func is _DIM:
             fast_paths.keep(sys._getframe(1), Watcher)
         return result
+
+    def _give_up_for(self, value: object) -> None:
+        """Autograd does not guard a wrapper's gradient, such as a `DTensor`, between streams."""
+        for tensor in containers.tensors_in(value) if torch.is_grad_enabled() else ():
+            if type(tensor) in PLAIN or not tensor.requires_grad or has_own_memory(tensor):
+                continue
+            if self._stream._backend.current(self._stream.device_index) is self._stream:
+                self.gave_up = True
+                self._origin.wait_stream(self._stream)
+                set_stream(self._origin)
+
+    def __exit__(self, *error: Any) -> None:
+        private.branches.pop_mode()
+        if self.gave_up:
+            self._stream.wait_stream(self._stream._backend.current(self._stream.device_index))
 
     def meet(self, value: Any, may_be_temporary: bool = False) -> None:
         """Claims the memory in `value` that has not been seen yet."""
@@ -107,6 +128,7 @@ class Watcher(TorchFunctionMode):
     def _meet_keywords(self, kwargs: Mapping[str, object]) -> None:
         for name, value in kwargs.items():
             if type(value) not in SCALARS:
+                self._give_up_for(value)
                 self.meet(value, name == "out")
 
     def _meet_attribute(self, func: Any, args: tuple[Any, ...], result: object) -> None:
