@@ -40,6 +40,10 @@ CASES = {
         "ds.fork(ours, produce, x).join()",
         ("torch.accelerator", GENERIC_FORK.format(fn="produce") + GUARD_RESULT),
     ),
+    "fork + join, 100 operators": (
+        "ds.fork(ours, work, x).join()",
+        ("torch.cuda", CUDA_FORK.format(fn="work") + GUARD_RESULT),
+    ),
     "current_stream()": (
         "ds.current_stream()",
         ("torch.accelerator", "torch.accelerator.current_stream()"),
@@ -83,12 +87,18 @@ CASES = {
 def microseconds(statements, scope):
     """The median cost of each statement. They take turns, so that drift touches them alike."""
     timers = [timeit.Timer(statement, globals=scope) for statement in statements]
-    samples = [[] for _ in timers]
+    samples, count = [[] for _ in timers], 4 if "work" in statements[0] else CALLS
     for _ in range(ROUNDS + 1):
         for timer, times in zip(timers, samples, strict=True):
             torch.cuda.synchronize()
-            times.append(timer.timeit(CALLS) / CALLS * 1e6)
+            times.append(timer.timeit(count) / count * 1e6)
     return [statistics.median(times[1:]) for times in samples]
+
+
+def work(x):
+    for _ in range(50):
+        x = (x * x).add_(1)
+    return x
 
 
 def make_scope():
@@ -100,7 +110,7 @@ def make_scope():
     with scope["ours"]:
         made = torch.ones(1024, device="cuda")
     scope["event"], scope["cuda_event"] = scope["ours"].record_event(), scope["cuda"].record_event()
-    return scope | {"consume": lambda x: None, "produce": lambda x: made}
+    return scope | {"consume": lambda x: None, "produce": lambda x: made, "work": work}
 
 
 def calls():

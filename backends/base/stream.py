@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple, TypeAlias, cast
 
 import torch
@@ -94,8 +94,8 @@ class StreamPrimitives(torch.Stream):
         with backend.selected(self._key):
             return bool(ask())
 
-    def _run(self, work: Callable[[], object], tensors: Sequence[torch.Tensor]) -> None:
-        """Calls `work`, which queues something here that uses `tensors`.
+    def _run(self, work: Callable[[], object], storages: Collection[torch.UntypedStorage]) -> None:
+        """Calls `work`, which queues something here that uses `storages`.
 
         Where host threads do the work themselves, this arranges for it to be called in its turn.
         """

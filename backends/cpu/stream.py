@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -75,13 +75,12 @@ class CpuStream(Stream):
     def _capturing(self) -> bool:
         return False
 
-    def _run(self, work: Callable[[], object], tensors: Sequence[torch.Tensor]) -> None:
-        """Queued work fails without running if the memory of `tensors` has been freed."""
+    def _run(self, work: Callable[[], object], storages: Collection[torch.UntypedStorage]) -> None:
+        """Queued work fails without running if the memory of `storages` has been freed."""
         if self._backend.is_current(self):
             self._worker.drain()
             work()
             return
-        storages = [tensor.untyped_storage() for tensor in tensors]
         sizes = [storage.nbytes() for storage in storages]
 
         def checked() -> None:

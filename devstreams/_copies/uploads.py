@@ -103,6 +103,4 @@ def _shares(result: object, item: object) -> bool:
     if result is item:
         return True
     mine, its = (containers.memory_in(each, attributes=True) for each in (result, item))
-    return not {each.untyped_storage() for each in mine}.isdisjoint(
-        each.untyped_storage() for each in its
-    )
+    return not mine.keys().isdisjoint(its)

@@ -19,6 +19,8 @@ from devstreams._core import private
 
 #: What a container holds, and a function that makes one like it from as many other items.
 Opened: TypeAlias = tuple[list[Any], Callable[[list[Any]], object]]
+#: Storages, each with one dense tensor in it.
+Memory: TypeAlias = dict[torch.UntypedStorage, torch.Tensor]
 
 #: A *plain* tensor is of one of these types, and of no subclass.
 PLAIN = frozenset((torch.Tensor, torch.nn.Parameter))
@@ -138,11 +140,12 @@ def tensors_in(value: object, *, attributes: bool = False) -> list[torch.Tensor]
     return [leaf for leaf in leaves(value, attributes=attributes) if isinstance(leaf, torch.Tensor)]
 
 
-def memory_in(value: object, *, attributes: bool = False) -> list[torch.Tensor]:
-    """The dense tensors whose storages hold the data of the tensors in `value`."""
-    return [
-        part for tensor in tensors_in(value, attributes=attributes) for part in dense_parts(tensor)
-    ]
+def memory_in(value: Any, *, attributes: bool = False) -> Memory:
+    """The storages that hold the data of the tensors in `value`."""
+    if type(value) in PLAIN and has_own_memory(value):
+        return {value.untyped_storage(): value}
+    tensors = tensors_in(value, attributes=attributes)
+    return {part.untyped_storage(): part for tensor in tensors for part in dense_parts(tensor)}
 
 
 def has_own_memory(tensor: torch.Tensor) -> bool:
@@ -182,4 +185,4 @@ def dense_parts(tensor: Any) -> list[torch.Tensor]:
         return [tensor]
     else:  # A wrapper that does not say which of its attributes it wraps.
         parts = [part for part in tensors_in(vars(tensor)) if part is not tensor]
-    return memory_in(parts)
+    return [part for inner in tensors_in(parts) for part in dense_parts(inner)]

@@ -150,10 +150,7 @@ class Event(EventPrimitives):
         was never recorded raises `DevStreamsError`.
         """
         target, source = self._target(stream, -1), self._recorded_on()
-        serial = self._serial
-        target._wait_observed(target._wait, self)
-        if source._until_waited and target._shared is not source:
-            source._until_waited.release(serial, target)
+        target._wait_for(self)
         if stream is None and target.device_index != source.device_index:
             # Operators on that device's tensors run on its own current stream.
             self.wait(self._backend.current(source.device_index))

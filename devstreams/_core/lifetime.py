@@ -7,23 +7,20 @@ tensor is reusable at once. Memory that the allocator cannot guard is held until
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from typing import TypeAlias
+from collections.abc import Iterable, Iterator
 
 import torch
 
 from devstreams._core import containers, private
 from devstreams._core.arguments import describe
+from devstreams._core.containers import Memory
 from devstreams._core.eager import eager
 from devstreams._core.event import Event
-from devstreams._core.holds import Hold
+from devstreams._core.holds import Hold, Holds
 from devstreams._core.monitor import monitor
 from devstreams._core.observer import observers
 from devstreams._core.sentries import Sentry, guard, sentry_of
 from devstreams._core.stream import Stream, StreamLike, as_stream
-
-#: With its storage, since `tensor.data = ...` frees one although the tensor is held.
-Held: TypeAlias = tuple[torch.Tensor, torch.UntypedStorage]
 
 # Beside a transfer this large a sweep is free, and it keeps the pinned pool from growing.
 _SWEEP_BYTES = 1 << 20
@@ -33,7 +30,7 @@ _scratch: dict[torch.device, torch.Tensor] = {}
 
 
 class Claim(Hold):
-    """A hold on tensors, which passes to the stream that waits for their work.
+    """A hold on `Memory`, which passes to the stream that waits for its work.
 
     While a branch's function runs, its claim has no event, and the serial 0.
     """
@@ -41,73 +38,54 @@ class Claim(Hold):
     __slots__ = ()
 
     def pass_to(self, stream: Stream) -> None:
-        objects: list[Held] = self.objects or []
-        protect(stream, [tensor for tensor, _ in objects], storages=[each for _, each in objects])
+        if memory := self.objects:
+            protect(stream, memory)
 
 
 def protect(
-    stream: Stream,
-    tensors: Sequence[torch.Tensor],
-    done: Event | None = None,
-    *,
-    until_waited: bool = False,
-    storages: Sequence[torch.UntypedStorage] | None = None,
+    stream: Stream, memory: Memory, done: Event | None = None, until_waited: bool = False
 ) -> None:
-    """Keeps the memory of dense `tensors` from being reused until the work now on `stream` is done.
+    """Keeps `memory` from being reused until the work now on `stream` is done.
 
-    `done` is an event after that work, if the caller has one. `until_waited` says that the
-    tensors probably belong to another stream, which will wait for the work. `storages` are those
-    that the tensors had when the work was queued.
+    `done` is an event after that work, if the caller has one. `until_waited` says that the memory
+    probably belongs to another stream, which will wait for the work.
     """
-    key = stream._key
-    claimed: list[Held] = []
-    unguarded: list[torch.UntypedStorage] = []
-    for position, tensor in enumerate(tensors):
-        storage = tensor.untyped_storage() if storages is None else storages[position]
+    key, claimed, unguarded = stream._key, {}, []
+    for storage, tensor in memory.items():
         sentry = sentry_of(storage)
-        if key in sentry.guarded:
-            continue
-        if sentry.holds and sentry.has_running_branch(stream):
-            continue  # It ends after this work.
-        if tensor.is_cpu:
+        if key in sentry.guarded or (sentry.branches and sentry.has_running_branch(stream)):
+            continue  # Such a branch ends after this work.
+        if sentry.on_host:
             if sentry.pinned and key not in sentry.announced:
                 _announce(stream, storage, sentry)
             unguarded.append(storage)
         elif until_waited:
-            claimed.append((tensor, storage))
+            claimed[storage] = tensor
         elif not guard(stream, storage, sentry, tensor):
             unguarded.append(storage)
-    if (claimed or unguarded) and not (stream._backend.is_host and stream._idle()):
-        _hold(stream._shared, done or stream._mark(), claimed, unguarded)
-    for observer in observers:
-        observer.protected(stream, storages or [tensor.untyped_storage() for tensor in tensors])
-
-
-def _hold(
-    stream: Stream, done: Event, claimed: list[Held], unguarded: list[torch.UntypedStorage]
-) -> None:
-    if done._captured:  # The owner of the graph keeps what the allocator cannot.
-        for tensor, storage in claimed:
-            guard(stream, storage, sentry_of(storage), tensor)
-        return
-    key, sweep = stream._key, False
-    if unguarded:
-        hold = Hold(done, done._serial, unguarded)
-        for storage in unguarded:
-            holds = storage.resize_.holds  # type: ignore[attr-defined]
-            # Slices of one large buffer come often, and a sweep would free nothing of it.
-            sweep = sweep or (key not in holds and storage.nbytes() >= _SWEEP_BYTES)
-            holds[key] = stream, hold
-        done._duties.append(hold)
-        monitor.hold(stream._until_done, hold, sweep)
+    if unguarded and not (stream._backend.is_host and stream._idle()):
+        done = done or stream._mark()
+        if not done._captured:  # The owner of the graph keeps what the allocator cannot.
+            _hold(stream._shared, stream._until_done, Hold(done, done._serial, unguarded), done)
     if claimed:
-        claim = Claim(done, done._serial, claimed)
-        for _, storage in claimed:
-            holds = storage.resize_.holds  # type: ignore[attr-defined]
-            sweep = sweep or (key not in holds and storage.nbytes() >= _SWEEP_BYTES)
-            holds[key] = stream, claim
-        done._duties.append(claim)
-        monitor.hold(stream._until_waited, claim, sweep)
+        done = done or stream._mark()
+        if done._captured:
+            protect(stream, claimed, done)
+        else:
+            _hold(stream._shared, stream._until_waited, Claim(done, done._serial, claimed), done)
+    for observer in observers:
+        observer.protected(stream, memory)
+
+
+def _hold(stream: Stream, holds: Holds, hold: Hold, done: Event) -> None:
+    key, sweep = stream._key, False
+    for storage in hold.objects:
+        latest = storage.resize_.holds
+        # Slices of one large buffer come often, and a sweep would free nothing of it.
+        sweep = sweep or (key not in latest and storage.nbytes() >= _SWEEP_BYTES)
+        latest[key] = stream, hold
+    done._duties.append(hold)
+    monitor.hold(holds, hold, sweep)
 
 
 def _announce(stream: Stream, storage: torch.UntypedStorage, sentry: Sentry) -> None:
@@ -127,7 +105,7 @@ def _announce(stream: Stream, storage: torch.UntypedStorage, sentry: Sentry) -> 
     sentry.announced += (stream._key,)
 
 
-def lend(owner: Stream, storages: Sequence[torch.UntypedStorage], user: Stream) -> None:
+def lend(owner: Stream, storages: Iterable[torch.UntypedStorage], user: Stream) -> None:
     """Makes memory that is safe to use and to drop on `owner` so on `user` too.
 
     When it is freed, `owner` waits for `user`. A guard would be as safe, but would keep the memory
@@ -172,7 +150,7 @@ def record_stream(tensors: object, stream: StreamLike) -> None:
     known = found or isinstance(tensors, torch.Tensor | torch.nn.Module | None)
     if not known and containers.opened(tensors) is None:
         raise TypeError(f"tensors must be a tensor or a container, not {describe(tensors)}")
-    for tensor in found:
+    for tensor in found.values():
         if tensor.device.type not in ("cpu", target.device.type):
             raise ValueError(f"a tensor is on {tensor.device}, but the stream is {target!r}")
     protect(target, found)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
 
 import torch
@@ -67,7 +67,7 @@ class Observer(Generic[S]):
     def resized(self, storage: torch.UntypedStorage) -> None:
         """A storage that our work has used was given other memory, through its `resize_`."""
 
-    def protected(self, stream: S, storages: Sequence[torch.UntypedStorage]) -> None:
+    def protected(self, stream: S, storages: Iterable[torch.UntypedStorage]) -> None:
         """The memory of `storages` will not be reused while `stream` may still use it."""
 
 

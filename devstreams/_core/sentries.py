@@ -33,9 +33,11 @@ class Sentry:
         "_nbytes",
         "_storage",
         "announced",
+        "branches",
         "guarded",
         "holds",
         "loans",
+        "on_host",
         "pinned",
         "unjoined",
         "written",
@@ -48,6 +50,9 @@ class Sentry:
         self._storage = weakref.ref(storage)
         #: The latest hold of each stream on the storage.
         self.holds: dict[Key, tuple[Stream, Hold]] = {}
+        #: Whether any of them was a branch's.
+        self.branches = False
+        self.on_host = storage.device.type == "cpu"
         #: Pairs of a stream that may reuse the memory, and one that it must first wait for.
         self.loans: tuple[tuple[Stream, Stream], ...] = ()
         #: The end of the branch that made the storage, until that has been joined.

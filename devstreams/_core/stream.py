@@ -311,7 +311,7 @@ class Stream(StreamPrimitives):
         # Until it is recorded, a vendor's event has no device and a generic one has no index.
         if event.device is None or event.device.index is None:
             raise DevStreamsError(NEVER_RECORDED)
-        self._wait_observed(self._wait_foreign, event)
+        self._wait_for(event, ours=False)
 
     @overload  # type: ignore[override]
     def record_event(self, event: None = None) -> Event: ...
@@ -345,12 +345,16 @@ class Stream(StreamPrimitives):
         self._recent_events.append(event)
         return event
 
-    def _wait_observed(self, wait: Callable[[torch.Event], None], event: torch.Event) -> None:
+    def _wait_for(self, event: Any, ours: bool = True) -> None:
+        """Later work waits for a recorded event, and takes over what was held for that wait."""
+        serial = event._serial if ours else 0
         for observer in observers:
             observer.stalling(self)
-        wait(event)
+        (self._wait if ours else self._wait_foreign)(event)
         for observer in observers:
             observer.waited(self, event)
+        if ours and event._stream._until_waited and event._stream is not self._shared:
+            event._stream._until_waited.release(serial, self)
 
     def _drain(self, timeout: float = math.inf) -> None:
         """The host waits for the work queued so far. No observer is told."""

@@ -7,6 +7,7 @@ from collections.abc import Callable
 import torch
 
 from devstreams._core import containers, private, replays
+from devstreams._core.containers import Memory
 from devstreams._core.event import Event
 from devstreams._core.lifetime import protect
 from devstreams._core.observer import Views, observers
@@ -38,7 +39,11 @@ def submit(
     thread, moves the counters itself, and may take wrappers. `touched` gives the parts of `reads`
     and `writes` that the work uses, if not all. `with_event` returns an event after the work.
     """
-    tensors, done = writes + reads, None
+    done = None
+    if inline:
+        memory = containers.memory_in(writes + reads)
+    else:
+        memory = {tensor.untyped_storage(): tensor for tensor in writes + reads}
     callers = order_after_current(stream) if ordered else ()
     if observers:
         views = (reads, writes) if touched is None else touched()
@@ -47,35 +52,38 @@ def submit(
     try:
         try:
             if inline:
-                tensors = tuple(containers.memory_in(tensors))
                 work()
             else:
                 private.increment_version(writes)
-                stream._run(work, tensors)
+                stream._run(work, memory)
         finally:
             for observer in observers:
                 observer.ended(stream)
         if with_event:
             done = stream.record_event()
     finally:  # Ctrl-C can come when some of the work has been queued.
-        _keep(stream, callers, tensors, done)
+        if callers and callers[0] is not stream._shared:
+            _protect_for(callers, stream, memory, done)
+        elif done is not None and stream.stream_id:
+            _protect_for_a_waiter(stream, memory, done)
+        else:
+            protect(stream, memory, done)
     return done
 
 
-def _keep(
-    stream: Stream, callers: tuple[Stream, ...], tensors: Tensors, done: Event | None
+def _protect_for(
+    callers: tuple[Stream, ...], stream: Stream, memory: Memory, done: Event | None
 ) -> None:
-    if callers and callers[0] is not stream._shared:
-        if replays.will_overwrite(stream, (tensor.untyped_storage() for tensor in tensors)):
-            for caller in callers:
-                caller.wait_stream(stream)
-            protect(callers[0], tensors)
-        else:
-            protect(stream, tensors, done, until_waited=True)
-    elif done is None or not stream.stream_id:
-        protect(stream, tensors, done)
+    if replays.will_overwrite(stream, memory):
+        for caller in callers:
+            caller.wait_stream(stream)
+        protect(callers[0], memory)
     else:
-        # Under `with stream:` the tensors may be another stream's, which will wait, or its own.
-        protect(stream, tensors, done, until_waited=True)
-        if older := [*stream._until_waited][:-_UNWAITED]:
-            stream._until_waited.release(older[-1].serial, stream)
+        protect(stream, memory, done, until_waited=True)
+
+
+def _protect_for_a_waiter(stream: Stream, memory: Memory, done: Event) -> None:
+    """Under `with stream:` the memory may be another stream's, which will wait, or its own."""
+    protect(stream, memory, done, until_waited=True)
+    if older := [*stream._until_waited][:-_UNWAITED]:
+        stream._until_waited.release(older[-1].serial, stream)

@@ -48,7 +48,7 @@ def unpacking_on(
         with origin:
             tensor = unpack(packed)
         _wait(side, origin)
-        lend(origin, _storages(tensor), side)
+        lend(origin, containers.memory_in(tensor), side)
         return tensor
 
     def call(*args: P.args, **kwargs: P.kwargs) -> T:
@@ -103,7 +103,11 @@ class Rejoin:
     def _after(self, to_leaves: list[bool], gradients: Any, received: object) -> None:
         _wait(self._origin, self._side)
         # Autograd guards a gradient for the next node's stream. A leaf's goes on to the caller.
-        lend(self._side, _storages([*itertools.compress(gradients, to_leaves)]), self._origin)
+        lend(
+            self._side,
+            containers.memory_in([*itertools.compress(gradients, to_leaves)]),
+            self._origin,
+        )
         if torch.is_grad_enabled():  # A second pass frees what this one leaves, in any order.
             self._alone = True
             for gradient in containers.tensors_in(gradients):
@@ -132,10 +136,6 @@ def _run_in_reverse(hooks: list[Callable[[], None]], gradients: object) -> None:
 @eager
 def _after_accumulating(pair: list[Stream], *gradients: object) -> None:
     _wait(*pair)
-
-
-def _storages(value: object) -> list[torch.UntypedStorage]:
-    return [part.untyped_storage() for part in containers.memory_in(value)]
 
 
 def _wait(stream: Stream, other: Stream) -> None:

@@ -68,14 +68,14 @@ class Branch(Generic[T]):
         return result
 
     def _join(self, stream: Stream, target: Stream, *others: Stream) -> None:
-        self._done.wait(target)
+        target._wait_for(self._done)
         self._origins = ()
         for collective in self._collectives:
             with selection.stream(target):
                 collective.wait()
         inputs = self._inputs
-        if inputs.objects is not None:
-            inputs.pass_to(target)
+        if (memory := inputs.objects) is not None:
+            protect(target, memory)
             inputs.event = inputs.objects = None
         if self._outputs:
             outputs = [storage for each in self._outputs if (storage := each()) is not None]
@@ -101,19 +101,18 @@ class Branch(Generic[T]):
             results += [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
             self._collectives = [leaf for leaf in leaves if isinstance(leaf, _Collective)]
         alone = replays.in_use(side) and (
-            watcher.ran_compiled_code()
-            or replays.will_overwrite(side, (storage for _, storage in inputs.objects))
+            watcher.ran_compiled_code() or replays.will_overwrite(side, inputs.objects)
         )
         if results:
             outputs = watcher.made(results)
-            protect(side, list(outputs.values()))  # The function may have used a third stream.
+            protect(side, outputs)  # The function may have used a third stream.
             self._outputs = [*map(weakref.ref, outputs)]
             for storage in outputs:
                 sentry_of(storage).unjoined = self._done
         if nodes:
             # The backward pass reads the inputs on this stream, and then drops them.
-            inputs.pass_to(side)
-            results += [tensor for tensor, _ in inputs.objects]  # It may have written to one.
+            protect(side, inputs.objects)
+            results += inputs.objects.values()  # It may have written to one.
             backward.Rejoin(origins[0], side._shared, alone or watcher.gave_up).attach(
                 results, nodes
             )
@@ -158,7 +157,7 @@ def fork(
     origins = order_after_current(side)
     watcher = Watcher(side._shared, origins[0], in_autocast)
     # They are claimed even if only an extension uses them, whose calls are not seen.
-    for argument in (*args, *kwargs.values()):
+    for argument in (*args, *kwargs.values()) if kwargs else args:
         watcher.meet(argument)
     call = fn
     if in_autocast:
@@ -170,8 +169,13 @@ def fork(
         try:
             side.__enter__(getattr(fn, "__name__", type(fn).__name__))
             try:
-                with watcher:
+                try:
+                    _torch.push_mode(watcher)
                     branch._result = call(*args, **kwargs)
+                finally:
+                    _torch.pop_mode()
+                    if watcher.gave_up:
+                        side.wait_stream(side._backend.current(side.device_index))
             finally:
                 side.__exit__(None, None, None)
         finally:

@@ -13,7 +13,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from devstreams._core import containers, private, replays
-from devstreams._core.containers import PLAIN, SCALARS, has_own_memory
+from devstreams._core.containers import PLAIN, SCALARS, Memory, has_own_memory
 from devstreams._core.lifetime import Claim
 from devstreams._core.selection import set_stream
 from devstreams._core.sentries import guard, sentry_of
@@ -35,15 +35,15 @@ class Watcher(TorchFunctionMode):
 
     #: Whether the function has gone on without overlap, on the stream that it was forked from.
     gave_up = False
+    _limit = _PRUNE
 
     def __init__(self, stream: Stream, origin: Stream, autocast: bool) -> None:
         self._stream, self._origin, self._autocast = stream, origin, autocast
-        self.claim = Claim(None, 0, [])
+        self.claim = Claim(None, 0, {})
         self._compiled_calls = private.compiled_calls()
         # Every storage seen so far, and whether the function made it.
         self._known: dict[weakref.ref[torch.UntypedStorage], bool] = {}
         self._results: list[weakref.ref[torch.Tensor]] = []
-        self._limit = _PRUNE
 
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
@@ -88,18 +88,13 @@ class Watcher(TorchFunctionMode):
                 self._origin.wait_stream(self._stream)
                 set_stream(self._origin)
 
-    def __exit__(self, *error: Any) -> None:
-        private.branches.pop_mode()
-        if self.gave_up:
-            self._stream.wait_stream(self._stream._backend.current(self._stream.device_index))
-
     def meet(self, value: Any, may_be_temporary: bool = False) -> None:
         """Claims the memory in `value` that has not been seen yet."""
-        for tensor in containers.memory_in(value):
-            storage = tensor.untyped_storage()
+        for storage, tensor in containers.memory_in(value).items():
             if _ref(storage) in self._known:
                 continue
-            if self._is_settled(tensor, storage, may_be_temporary):
+            unsure = may_be_temporary or self._stream._backend.graph_trees in sys.modules
+            if unsure and self._is_settled(tensor, storage, may_be_temporary):
                 self._known[_ref(storage)] = True
                 self._results.append(_ref(tensor))
             else:
@@ -118,12 +113,12 @@ class Watcher(TorchFunctionMode):
 
     def _claim(self, tensor: torch.Tensor, storage: torch.UntypedStorage) -> None:
         self._known[_ref(storage)] = False
-        self.claim.objects.append((tensor, storage))
+        self.claim.objects[storage] = tensor
         sentry, stream = sentry_of(storage), self._stream
         if not sentry.has_running_branch(stream):
-            sentry.holds[stream._key] = stream, self.claim
+            sentry.holds[stream._key], sentry.branches = (stream, self.claim), True
         if (made := sentry.unjoined) is not None:  # Such as a table that a sibling has cached.
-            made.wait(stream)
+            stream._wait_for(made)
 
     def _meet_keywords(self, kwargs: Mapping[str, object]) -> None:
         for name, value in kwargs.items():
@@ -133,8 +128,8 @@ class Watcher(TorchFunctionMode):
 
     def _meet_attribute(self, func: Any, args: tuple[Any, ...], result: object) -> None:
         if func.__name__ == "__set__":  # The value lives on where no Python name shows it.
-            for tensor in containers.memory_in(args[1]):
-                self._claim(tensor, tensor.untyped_storage())
+            for storage, tensor in containers.memory_in(args[1]).items():
+                self._claim(tensor, storage)
         elif isinstance(result, _Tensor):
             self.meet(result)
             self._note(result)
@@ -166,15 +161,20 @@ class Watcher(TorchFunctionMode):
     def survivors(self, differentiated: bool) -> list[torch.Tensor]:
         """The results of its calls that outlive the function, but not those that it only saved."""
         results, self._results = self._results, []
+        if not results:
+            return []
         if differentiated:
             return [each() for each in results if _is_named(each, _unnamed_count())]  # type: ignore[misc]
         return [tensor for each in results if (tensor := each()) is not None]
 
-    def made(self, tensors: Iterable[torch.Tensor]) -> dict[torch.UntypedStorage, torch.Tensor]:
-        """The memory of `tensors` that is not an input's, each with a dense tensor in it."""
-        parts = (part for tensor in tensors for part in containers.dense_parts(tensor))
-        found = {part.untyped_storage(): part for part in parts}
-        return {each: part for each, part in found.items() if self._known.get(_ref(each), True)}
+    def made(self, tensors: Iterable[torch.Tensor]) -> Memory:
+        """The memory of `tensors` that is not an input's."""
+        found: Memory = {}
+        for tensor in tensors:
+            for storage, part in containers.memory_in(tensor).items():
+                if self._known.get(_ref(storage), True):
+                    found[storage] = part
+        return found
 
 
 def _is_named(reference: weakref.ref[torch.Tensor], unnamed_count: int) -> bool:

@@ -130,7 +130,7 @@ class OperatorCall:
         step = self._step
         if step is None and self._place is not None:
             return  # It is not to be judged.
-        outputs = memory_in(result)
+        outputs = memory_in(result).values()
         with self._checker:
             if step is not None and (lane := step.lane) is not None:
                 if self._waits:

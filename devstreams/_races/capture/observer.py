@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from types import FrameType
 from typing import Any
 
@@ -123,7 +123,7 @@ class CallObserver(Observer[Stream]):
             else:
                 self._lanes.event_done(self._lanes.key(awaited))
 
-    def protected(self, stream: Stream, storages: Sequence[torch.UntypedStorage]) -> None:
+    def protected(self, stream: Stream, storages: Iterable[torch.UntypedStorage]) -> None:
         with self._checker:
             for storage in storages:
                 if (allocation := self._checker.heap.find(storage)) is not None:
