@@ -3,6 +3,7 @@
 import statistics
 import time
 import timeit
+from textwrap import indent
 
 import torch
 
@@ -43,6 +44,14 @@ CASES = {
     "fork + join, 100 operators": (
         "ds.fork(ours, work, x).join()",
         ("torch.cuda", CUDA_FORK.format(fn="work") + GUARD_RESULT),
+    ),
+    "fork + join, 50 layers": (
+        "with torch.no_grad(): ds.fork(ours, layers, x).join()",
+        ("torch.cuda", "with torch.no_grad():" + indent(CUDA_FORK.format(fn="layers"), " ")),
+    ),
+    "fork + join, 50 layers with gradients": (
+        "ds.fork(ours, layers, x).join()",
+        ("torch.cuda", CUDA_FORK.format(fn="layers")),
     ),
     "current_stream()": (
         "ds.current_stream()",
@@ -87,7 +96,8 @@ CASES = {
 def microseconds(statements, scope):
     """The median cost of each statement. They take turns, so that drift touches them alike."""
     timers = [timeit.Timer(statement, globals=scope) for statement in statements]
-    samples, count = [[] for _ in timers], 4 if "work" in statements[0] else CALLS
+    samples = [[] for _ in timers]
+    count = 2 if "work" in statements[0] or "layers" in statements[0] else CALLS
     for _ in range(ROUNDS + 1):
         for timer, times in zip(timers, samples, strict=True):
             torch.cuda.synchronize()
@@ -107,6 +117,8 @@ def make_scope():
         scope["ours" + suffix] = ds.Stream()
         scope["cuda" + suffix] = torch.cuda.Stream()
         scope["generic" + suffix] = torch.Stream("cuda")
+    pairs = [(torch.nn.Linear(1024, 1024), torch.nn.Tanh()) for _ in range(50)]
+    scope["layers"] = torch.nn.Sequential(*sum(pairs, ())).cuda()
     with scope["ours"]:
         made = torch.ones(1024, device="cuda")
     scope["event"], scope["cuda_event"] = scope["ours"].record_event(), scope["cuda"].record_event()

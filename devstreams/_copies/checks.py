@@ -40,7 +40,7 @@ def content_of(
         geometry.content is _TRACKED
         or ((dst.requires_grad or src.requires_grad) and torch.is_grad_enabled())
         or (dst.is_inference() and not torch.is_inference_mode_enabled())
-        or private.in_forward_mode()
+        or private.dual_level() >= 0
         or private.in_transform()
     ):
         return _TRACKED
@@ -99,7 +99,9 @@ def stream_for(
 ) -> Stream:
     """The stream that does the copy. Any stream can copy between host tensors."""
     if stream is None:
-        backend: Backend[Stream] = registry.named(geometry.device_type)
+        backend: Backend[Stream] | None = registry.default
+        if backend is None or backend.device_type != geometry.device_type:
+            backend = registry.named(geometry.device_type)
         return backend.current(geometry.device_index)
     if geometry.kind == H2H:
         return as_stream(stream)

@@ -174,7 +174,7 @@ def plan_blocks(single: Plan, count: int, length: int, limits: Limits, threads: 
     if H2H in limits.linear and single.content is Content.BYTES:
         methods = ranked(costs.blocks_on_host(single.layout, count, threads))
     else:
-        methods = ranked(_block_costs(single, count, length, limits))
+        methods = ranked(_block_costs(single, max(1, count), length, limits))
     waiting = frozenset(methods if single.blocking and count else ())
     layout = single.layout if count else Layout(0)
     return single._replace(methods=methods, waiting=waiting, layout=layout)

@@ -16,7 +16,7 @@ def inner_pairs(dst: Any, src: Any) -> list[Pair] | None:
     if not (hasattr(dst, "__tensor_flatten__") and type(dst) is type(src)):
         return None
     differentiated = (dst.requires_grad or src.requires_grad) and torch.is_grad_enabled()
-    if differentiated or private.in_forward_mode() or private.in_transform():
+    if differentiated or private.dual_level() >= 0 or private.in_transform():
         return None
     (names, context), (src_names, src_context) = dst.__tensor_flatten__(), src.__tensor_flatten__()
     if (names, dst.shape, dst.dtype) != (src_names, src.shape, src.dtype):

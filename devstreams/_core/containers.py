@@ -24,7 +24,8 @@ Memory: TypeAlias = dict[torch.UntypedStorage, torch.Tensor]
 
 #: A *plain* tensor is of one of these types, and of no subclass.
 PLAIN = frozenset((torch.Tensor, torch.nn.Parameter))
-SCALARS = frozenset((type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device))
+SCALARS = frozenset((type(None), type(...), bool, int, float, complex, str, bytes, slice))
+SCALARS |= {torch.dtype, torch.device, torch.Size, torch.layout, torch.memory_format}
 
 _WITHOUT_OBJECTS = (str, bytes, bytearray, memoryview, range, array.array, collections.UserString)
 # Their attributes lead to the whole program.

@@ -7,6 +7,7 @@ whose error then names it. A vendor's private names are in its backend, and use 
 from __future__ import annotations
 
 import contextlib
+import functools
 import operator
 import pkgutil
 import sys
@@ -162,11 +163,8 @@ _dual_level = private_or(
     lambda module: -1,
     "copies and boxed operators do not notice forward-mode differentiation",
 )
-_forward_ad = torch.autograd.forward_ad
-
-
-def in_forward_mode() -> bool:
-    return bool(_dual_level(_forward_ad) >= 0)
+#: Negative outside forward-mode differentiation.
+dual_level: Callable[[], int] = functools.partial(_dual_level, torch.autograd.forward_ad)
 
 
 negated_views = PrivateNames("copying into a lazily negated view", of="torch:_neg_view")

@@ -14,7 +14,7 @@ from torch.autograd import forward_ad
 from devstreams._core import private
 from devstreams._core.containers import rebuilt, tensors_in
 from devstreams._core.private import boxed as native
-from devstreams._core.private import in_forward_mode
+from devstreams._core.private import dual_level
 from devstreams.boxed._schema import Signature
 
 # Every call passes this key after autograd's own, which leaves those free for
@@ -65,7 +65,7 @@ def autograd_kernel(handle: Any, signature: Signature) -> Callable[..., Any]:
     increment_version = private.increment_version
 
     def functional(keys: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if in_forward_mode():
+        if dual_level() >= 0:
             _refuse_tangents(name, (args, kwargs))
         if not (any_requires_grad(*args, **kwargs) and is_grad_enabled()):
             return redispatch(_later_keys(keys.raw_repr()), *args, **kwargs)
@@ -76,7 +76,7 @@ def autograd_kernel(handle: Any, signature: Signature) -> Callable[..., Any]:
         return rebuilt(results, lambda result: tie(name, [result], *inputs))
 
     def mutating(keys: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if in_forward_mode():
+        if dual_level() >= 0:
             _refuse_tangents(name, (args, kwargs))
         if any_requires_grad(*args, **kwargs) and is_grad_enabled():
             raise RuntimeError(

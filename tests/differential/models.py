@@ -60,7 +60,7 @@ class Llama(Model):
         super().__init__(middle)
         config = transformers.LlamaConfig(
             vocab_size=8, hidden_size=WIDTH, intermediate_size=2 * WIDTH, num_hidden_layers=2,
-            num_attention_heads=2, initializer_range=0.2, attn_implementation="eager",
+            num_attention_heads=2, initializer_range=0.2,
         )  # fmt: skip
         self.llama = transformers.LlamaModel(config)
         del self.llama.embed_tokens
