@@ -97,7 +97,9 @@ class GpuBackend(Backend[GpuStream]):
             if index not in self._idle_streams:
                 self._idle_streams[index] = self.stream_for(self.create_stream(index, 0))
             trial = c_void_p()
-            if not self._create_event(byref(trial), self.api.constants["no_timing"].value):
+            if self._create_event(byref(trial), self.api.constants["no_timing"].value):
+                self.activate()  # This thread had no context. That makes an event too.
+            else:
                 self._destroy_event(trial)
             torch.Event.record(event, self._idle_streams[index])
         return c_void_p.from_param(event.event_id)

@@ -19,7 +19,7 @@ from devstreams._core.event import Event
 from devstreams._core.holds import Hold, Holds
 from devstreams._core.monitor import monitor
 from devstreams._core.observer import observers
-from devstreams._core.sentries import Sentry, guard, sentry_of
+from devstreams._core.sentries import Sentry, guard, is_guardable, sentry_of
 from devstreams._core.stream import Stream, StreamLike, as_stream
 
 # Beside a transfer this large a sweep is free, and it keeps the pinned pool from growing.
@@ -111,20 +111,19 @@ def lend(owner: Stream, storages: Iterable[torch.UntypedStorage], user: Stream) 
     When it is freed, `owner` waits for `user`. A guard would be as safe, but would keep the memory
     from reuse until the device had caught up with the host.
     """
-    backend = owner._backend
     loan = owner, user = owner._shared, user._shared
     if owner is user:
         return
     captured = owner._capturing() or user._capturing()
     for storage in storages:
         sentry = sentry_of(storage)
-        if user._key in sentry.guarded or storage.device.type != backend.device_type:
+        if user._key in sentry.guarded or sentry.on_host != owner._backend.is_host:
             continue
         if captured:  # It may be freed after the capture, when nothing can wait for that work.
             guard(user, storage, sentry)
         elif loan not in sentry.loans:
             sentry.loans += (loan,)
-            if not backend.is_host and storage.device == owner.device and backend.owns(storage):
+            if is_guardable(owner, storage, sentry):
                 sentry.guarded.add(user._key)
 
 

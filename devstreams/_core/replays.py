@@ -23,9 +23,9 @@ def in_use(stream: Stream) -> bool:
 
 def will_overwrite(stream: Stream, storages: Iterable[torch.UntypedStorage]) -> bool:
     """Whether any of `storages` holds a result of a replay."""
-    if not in_use(stream):
+    if stream._backend.graph_trees not in sys.modules or (pool := _pool(stream)) is None:
         return False
-    addresses = private.replayed_addresses(_pool(stream))
+    addresses = private.replayed_addresses(pool)
     return addresses is None or any(storage.data_ptr() in addresses for storage in storages)
 
 

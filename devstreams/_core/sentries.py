@@ -7,7 +7,6 @@ is that object's own `resize_` attribute, which hides the method of its class.
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import weakref
 from collections.abc import Callable
@@ -23,7 +22,7 @@ from devstreams._core.observer import observers
 from devstreams._core.stream import Stream
 from devstreams.backends.base import Key
 
-_NOTHING = contextlib.nullcontext()
+_HOST = torch.device("cpu")
 _resize = torch.UntypedStorage.resize_
 
 
@@ -34,6 +33,7 @@ class Sentry:
         "_storage",
         "announced",
         "branches",
+        "device",
         "guarded",
         "holds",
         "loans",
@@ -52,7 +52,8 @@ class Sentry:
         self.holds: dict[Key, tuple[Stream, Hold]] = {}
         #: Whether any of them was a branch's.
         self.branches = False
-        self.on_host = storage.device.type == "cpu"
+        self.device = storage.device
+        self.on_host = self.device == _HOST
         #: Pairs of a stream that may reuse the memory, and one that it must first wait for.
         self.loans: tuple[tuple[Stream, Stream], ...] = ()
         #: The end of the branch that made the storage, until that has been joined.
@@ -137,21 +138,30 @@ def guard(
     """
     if stream._key in sentry.guarded:
         return True
-    backend = stream._backend
-    if backend.is_host or storage.device != stream.device or not backend.owns(storage):
+    if not is_guardable(stream, storage, sentry):
         return False
     if replays.will_overwrite(stream, (storage,)):
         return True  # A replay ignores guards, and its pool fails its own checks if it has any.
-    # `functionalize` refuses these operators, even for a tensor that it did not wrap.
-    with private.no_transforms() if private.in_transform() else _NOTHING:
-        # Of a lazy view torch would record a resolved copy, and use that after freeing it.
-        if (
-            tensor is None
-            or tensor.is_conj()
-            or tensor.is_neg()
-            or tensor.untyped_storage() is not storage
-        ):
-            tensor = torch.empty(0, dtype=torch.uint8, device=stream.device).set_(storage)
-        backend.record_stream(tensor, stream)
+    if private.in_transform():  # `functionalize` refuses this, even for a tensor that is not its.
+        with private.no_transforms():
+            _record(stream, storage, tensor)
+    else:
+        _record(stream, storage, tensor)
     sentry.guarded.add(stream._key)
     return True
+
+
+def is_guardable(stream: Stream, storage: torch.UntypedStorage, sentry: Sentry) -> bool:
+    return not sentry.on_host and sentry.device == stream.device and stream._backend.owns(storage)
+
+
+def _record(stream: Stream, storage: torch.UntypedStorage, tensor: torch.Tensor | None) -> None:
+    # Of a lazy view torch would record a resolved copy, and use that after freeing it.
+    if (
+        tensor is None
+        or tensor.is_conj()
+        or tensor.is_neg()
+        or tensor.untyped_storage() is not storage
+    ):
+        tensor = torch.empty(0, dtype=torch.uint8, device=stream.device).set_(storage)
+    stream._backend.record_stream(tensor, stream)

@@ -17,6 +17,7 @@ from devstreams._core.event import Event
 from devstreams._core.finalizers import finalize
 from devstreams._core.holds import serials
 from devstreams._core.lifetime import Claim, lend, protect
+from devstreams._core.observer import observers
 from devstreams._core.selection import current_streams, order_after_current
 from devstreams._core.sentries import sentry_of
 from devstreams._core.stream import Stream, StreamLike, as_stream
@@ -167,7 +168,7 @@ def fork(
     first_node = _torch.next_node_number()
     try:
         try:
-            side.__enter__(getattr(fn, "__name__", type(fn).__name__))
+            side.__enter__(getattr(fn, "__name__", type(fn).__name__) if observers else "")
             try:
                 try:
                     _torch.push_mode(watcher)

@@ -101,7 +101,7 @@ class Watcher(TorchFunctionMode):
 
     def meet(self, value: Any, may_be_temporary: bool = False) -> None:
         """Claims the memory in `value` that is neither claimed yet nor the function's own."""
-        while self._unasked:
+        while self._unasked and type(value) is not torch.nn.Parameter:
             if (result := self._unasked.popitem()[1]()) is not None:
                 self._own.update(map(_ref, containers.memory_in(result)))
         for storage, tensor in containers.memory_in(value).items():
@@ -161,7 +161,7 @@ class Watcher(TorchFunctionMode):
     def made(self, tensors: Iterable[torch.Tensor]) -> Memory:
         """The memory of `tensors` that is not an input's."""
         found: Memory = {}
-        for tensor in tensors:
+        for tensor in {id(each): each for each in tensors}.values():
             found |= containers.memory_in(tensor)
         for storage in found.keys() & self.claim.objects.keys():
             del found[storage]

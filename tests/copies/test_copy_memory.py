@@ -178,6 +178,7 @@ def test_releasing_another_librarys_pinned_memory_breaks_no_capture(capture, ds_
             time.sleep(0.1)
         graph.replay()
         assert values(x) == [4]
+        del graph  # Or it would be destroyed inside the next capture.
 
 
 @on_gpus
