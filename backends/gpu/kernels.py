@@ -60,9 +60,6 @@ class GpuKernelLoader(KernelLoader):
         self.backend, self.dialect = backend, dialect
         self.suffix = self.dialect.suffix
         self.assumed_storage = self.dialect.assumed_storage
-        # A captured graph may use a function at any later time, so none is unloaded. Loading the
-        # same binary again finds it here.
-        self._functions: dict[tuple[int, bytes, str, int], int] = {}
 
     def architectures(self, device: torch.device) -> Sequence[str]:
         return self.dialect.architectures(torch.cuda.get_device_properties(device))
@@ -71,12 +68,9 @@ class GpuKernelLoader(KernelLoader):
         check_whole(binary.code, binary.entry)
         threads = binary.num_warps * (binary.warp_size or self.dialect.warp_size(binary.code))
         index = self.backend.index_of(device)
-        key = index, binary.code, binary.entry, binary.shared
         # In relaxed mode, loading cannot break a graph capture.
         with self.backend.polling():
-            if key not in self._functions:
-                self._functions[key] = self._load(binary, index)
-            handle = self._functions[key]
+            handle = self._load(binary, index)
             most = self._ask("ask_function", "max_threads", handle)
             if not 0 < threads <= most:
                 raise ValueError(f"{binary.entry} has {threads} threads; the limit is {most}")

@@ -102,7 +102,6 @@ class NpuKernelLoader(KernelLoader):
             LoadOption(constants["lazy_load"].value, LoadValue(isLazyLoad=0)),
             LoadOption(constants["magic"].value, LoadValue(magic=magic)),
         )
-        # A binary is never unloaded: a queued launch or a captured graph may still need it.
         loaded = self._make("load_binary", binary.code, len(binary.code), LoadOptions(options, 2))
         function = self._make("get_function", loaded, symbol.encode())
         ffts: tuple[int, ...] = ()

@@ -28,6 +28,9 @@ if TYPE_CHECKING:
 
 NEVER_RECORDED = "the event has never been recorded, so waiting for it would order nothing"
 
+_MOST_LENDERS = 4096
+_lenders: list[object] = []
+
 
 class SupportsCudaStream(Protocol):
     """Another library's stream, such as CuPy's, that gives its handle by CUDA's protocol."""
@@ -471,7 +474,13 @@ def _from_protocol(obj: SupportsCudaStream, device: DeviceLike) -> Stream:
         handle, backend.locate(handle) if device is None else device
     )
     if isinstance(stream._lender, int):
+        if len(_lenders) >= _MOST_LENDERS:
+            raise DevStreamsError(
+                f"{_MOST_LENDERS} streams of other libraries have been borrowed, and each is kept "
+                "until the process ends: borrow a few and reuse them"
+            )
         # Torch's allocators use the handle whenever a tensor that was on the stream is freed,
         # which may be long after its owner is dropped. So the owner is kept.
         stream._lender = obj
+        _lenders.append(obj)
     return stream

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from torch.overrides import handle_torch_function, has_torch_function_unary
 
 from devstreams._core.private import boxed as native
 from devstreams.boxed import _shim
@@ -26,6 +27,8 @@ def call(name: str, /, *args: Any, overload: str = "", **kwargs: Any) -> Any:
         packet, _, named = rest.partition(".")
         overloads = getattr(getattr(torch.ops, namespace), packet)
         return getattr(overloads, overload or named or "default")(*args, **kwargs)
+    if has_torch_function_unary(None):  # A function mode is on, such as the one that `fork` uses.
+        return handle_torch_function(call, (), name, *args, overload=overload, **kwargs)
 
     operator, overload = _split(name, overload)
     handle = find_operator(operator, overload)

@@ -5,7 +5,7 @@ import threading
 
 import pytest
 import torch
-from helpers import free_unseen, next_owner
+from hazards import free_unseen, next_owner
 
 import devstreams as ds
 from devstreams.testing import stall

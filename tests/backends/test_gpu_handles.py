@@ -86,3 +86,19 @@ def test_a_lent_stream_is_placed_on_its_own_device(ds_backend):
     last = ds_backend.device_count() - 1
     lender = Lender((0, torch.cuda.Stream(last).cuda_stream))
     assert ds.as_stream(lender).device_index == last
+
+
+def test_borrowing_a_stream_for_each_request_is_refused_in_the_end(run_python):
+    pytest.importorskip("cupy", reason="CuPy lends the streams")
+    program = """
+        import cupy, devstreams as ds
+        class Lender(cupy.cuda.Stream):
+            def __cuda_stream__(self):
+                return 0, self.ptr
+        try:
+            for count in range(5000):
+                ds.as_stream(Lender(non_blocking=True))
+        except ds.DevStreamsError:
+            print(count)
+    """
+    assert run_python(program) == "4096"

@@ -1,5 +1,6 @@
 import pytest
 import torch
+from hazards import SIZE, late, scribble, values
 
 import devstreams as ds
 from devstreams import boxed
@@ -83,3 +84,10 @@ def test_the_race_checker_sees_a_c_kernels_write(c_kernels, new_name):
 
     with pytest.raises(ds.RaceError):
         write_while_a_copy_reads()
+
+
+def test_a_branch_keeps_what_a_call_reaches(ds_stream, ds_device, full):
+    box = [full(3, SIZE)]
+    branch = ds.fork(ds_stream, late(lambda: boxed.call("aten::clone", box.pop())))
+    scribble(ds_device)
+    assert values(branch.join()) == [3]

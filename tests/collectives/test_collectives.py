@@ -4,7 +4,7 @@ import itertools
 import pytest
 import torch
 import torch.cuda.nccl
-from helpers import SIZE, late, scribble, values
+from hazards import SIZE, late, scribble, values
 from torch.nn.parallel import comm
 
 import devstreams as ds

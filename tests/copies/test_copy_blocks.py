@@ -321,3 +321,21 @@ def test_bad_arguments_are_refused_and_nothing_is_written(put, ds_stream, change
         ds.copy_blocks(**arguments | changes(dst), stream=ds_stream)
     ds_stream.synchronize()
     assert torch.equal(dst.cpu(), values)
+
+
+@pytest.mark.ds_backends("cuda")
+def test_capturing_without_end_is_refused_before_it_takes_the_hosts_memory(run_python):
+    program = """
+        import torch, devstreams as ds
+        dst, src = torch.zeros(2, 1 << 20, 4, device="cuda")
+        order = torch.randperm(1 << 20)
+        ds.copy_blocks(dst, src, order, order, method="kernel")
+        try:
+            for count in range(100):
+                with torch.cuda.graph(torch.cuda.CUDAGraph()):
+                    dst.zero_()
+                    ds.copy_blocks(dst, src, order, order, method="kernel")
+        except ds.DevStreamsError as error:
+            print(count, error)
+    """
+    assert run_python(program).startswith("16 captured calls of copy_blocks have kept 128 MiB")

@@ -8,7 +8,8 @@ import time
 import numpy as np
 import pytest
 import torch
-from helpers import SIZE, Tagged, Wrapper, scribble, values
+from hazards import SIZE, scribble, values
+from subclasses import Tagged, Wrapper
 
 import devstreams as ds
 from devstreams.testing import stall

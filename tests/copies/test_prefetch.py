@@ -10,7 +10,7 @@ import weakref
 
 import pytest
 import torch
-from helpers import Tagged
+from subclasses import Tagged
 from torch.utils.data import DataLoader, TensorDataset
 
 import devstreams as ds

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import free_unseen
+from hazards import free_unseen
 
 import devstreams as ds
 from devstreams.testing import stall

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from helpers import rotation, values
+from hazards import rotation, values
 
 import devstreams as ds
 from devstreams.testing import stall

@@ -5,8 +5,8 @@ import dataclasses
 import random
 
 import torch
-from helpers import Tagged, Wrapper
 from models import MODELS, ROWS, WIDTH
+from subclasses import Tagged, Wrapper
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from helpers import SIZE, late, scribble, values
+from hazards import SIZE, late, scribble, values
 from torch.utils.checkpoint import checkpoint
 
 import devstreams as ds

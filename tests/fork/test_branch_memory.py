@@ -6,7 +6,8 @@ import weakref
 
 import pytest
 import torch
-from helpers import SIZE, Tagged, Wrapper, late, scribble, values
+from hazards import SIZE, late, scribble, values
+from subclasses import Tagged, Wrapper
 
 import devstreams as ds
 from devstreams.testing import stall

@@ -7,7 +7,7 @@ import weakref
 
 import pytest
 import torch
-from helpers import SIZE, late, scribble, values
+from hazards import SIZE, late, scribble, values
 
 import devstreams as ds
 from devstreams.testing import stall

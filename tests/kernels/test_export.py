@@ -1,5 +1,7 @@
 """`export` writes what docs/archive-format.md says, or nothing."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import archives
 import pytest
 import torch
@@ -147,3 +149,12 @@ def test_bad_input_leaves_no_file(export, tmp_path, change, error, message):
     with pytest.raises(error, match=message):
         export(**change)
     assert not list(tmp_path.iterdir())
+
+
+def test_exports_to_one_file_at_the_same_time_all_arrive(export, tmp_path):
+    export()
+    names = [f"kernel{number}" for number in range(8)]
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(lambda name: export(name=name), names))
+    members = archives.read_zip(tmp_path / "k.zip")
+    assert [archives.description_of(members, name)["format_version"] for name in names] == [1] * 8

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from helpers import free_unseen
+from hazards import free_unseen
 
 import devstreams as ds
 from devstreams.testing import stall

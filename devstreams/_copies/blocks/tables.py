@@ -9,6 +9,7 @@ import collections
 
 import torch
 
+from devstreams._core.errors import DevStreamsError
 from devstreams._core.event import Event
 from devstreams._core.lifetime import hold
 from devstreams._core.stream import Stream
@@ -27,10 +28,13 @@ _open: dict[tuple[object, ...], Table] = {}
 # Tables that are not idle stay here, since a kernel would take the next owner's bytes for
 # indices. Ctrl-C can leave one. So does a graph, and nothing says when that is destroyed.
 _lent: set[Table] = set()
+_MOST_CAPTURED_BYTES = 128 << 20
 
 
 class Table:
     """32-bit indices: all of the destination's, then all of the source's."""
+
+    _captured_bytes = 0
 
     def __init__(self, stream: Stream, entries: int) -> None:
         backend = stream._backend
@@ -50,7 +54,13 @@ class Table:
         """A table of these lists. The caller gives it back once its work is queued."""
         count = len(to)
         # A graph shares nothing, since it is replayed on any stream.
-        shares = 2 * count <= _SHORT_ENTRIES and not stream._capturing()
+        captured = stream._capturing()
+        if captured and Table._captured_bytes >= _MOST_CAPTURED_BYTES:
+            raise DevStreamsError(
+                f"captured calls of copy_blocks have kept {Table._captured_bytes >> 20} MiB of "
+                "indices, which is the limit: replay graphs instead of capturing new ones"
+            )
+        shares = 2 * count <= _SHORT_ENTRIES and not captured
         table = _open.pop(stream._key, None) if shares else None
         if table is None:
             table = cls._empty(stream, 2 * count)
@@ -102,6 +112,7 @@ class Table:
         self._busy = busy = stream._mark()
         idle = _idle[self._shelf]
         if busy._captured:
+            Table._captured_bytes += self._array.nbytes
             return
         if len(idle) < _KEPT and len(self._array) <= _MOST_KEPT_ENTRIES:
             _lent.remove(self)  # First, since another thread may take it at once.

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
+import fcntl
 import json
+import os
 import posixpath
 import re
 import shutil
@@ -116,6 +119,16 @@ def _describe(description: Description) -> dict[str, Any]:
 
 def write(path: Path, description: Description, binaries: Mapping[str, bytes]) -> None:
     """Add a kernel to the archive at `path`, in place of any of its name, or change nothing."""
+    folder = os.open(path.parent, os.O_RDONLY)
+    try:
+        with contextlib.suppress(OSError):  # Some network file systems have no locks.
+            fcntl.flock(folder, fcntl.LOCK_EX)  # Or one of two writers would lose its kernel.
+        _rewrite(path, description, binaries)
+    finally:
+        os.close(folder)
+
+
+def _rewrite(path: Path, description: Description, binaries: Mapping[str, bytes]) -> None:
     top, members = _other_members(path, description.name)
     folder = f"{top}{KERNELS_FOLDER}/{description.name}"
     members[f"{folder}/{DESCRIPTION}"] = json.dumps(_describe(description), indent=1).encode()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -16,7 +17,7 @@ from devstreams._core.arguments import describe
 from devstreams._core.device import DeviceGuard
 from devstreams._core.eager import eager
 from devstreams._core.stream import StreamLike
-from devstreams.backends.base import DeviceLike, Grid
+from devstreams.backends.base import Binary, DeviceLike, Grid, KernelLoader, LoadedBinary
 from devstreams.kernels._compile.compiler import loader_of
 from devstreams.kernels._formats import catalogue
 from devstreams.kernels._formats.files import open_files
@@ -25,6 +26,8 @@ from devstreams.kernels._launch.launcher import Launcher
 #: One to three integers.
 Sizes: TypeAlias = int | Sequence[int]
 Argument: TypeAlias = torch.Tensor | float | None
+
+_binaries: dict[object, LoadedBinary] = {}
 
 
 class Launch(Protocol):
@@ -99,9 +102,16 @@ def load(
     with open_files(Path(path)) as files, DeviceGuard(backend, index):
         description = catalogue.describe(files, name, backend.name, loader)
         variants = [
-            (variant, loader.load(catalogue.read_binary(files, description, variant), device))
+            (variant, _loaded(loader, catalogue.read_binary(files, description, variant), device))
             for variant in catalogue.variants_for(
                 description, backend.name, loader.architectures(device)
             )
         ]
         return Kernel(Launcher(description, variants, backend, index))
+
+
+def _loaded(loader: KernelLoader, binary: Binary, device: torch.device) -> LoadedBinary:
+    """A graph may outlive its kernel, so a binary is never unloaded, and is loaded only once."""
+    rest = dataclasses.replace(binary, code=b"", launcher=None)
+    key = loader, device, binary.code, binary.launcher, repr(rest)
+    return _binaries.get(key) or _binaries.setdefault(key, loader.load(binary, device))

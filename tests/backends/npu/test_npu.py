@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import next_owner
+from hazards import next_owner
 from runtimes.cann.controls import simulator
 
 import devstreams as ds
