@@ -10,11 +10,12 @@ from devstreams._copies.prefetch import Prefetcher, prefetch
 from devstreams._core.device import DeviceGuard, current_device, device
 from devstreams._core.errors import BackendUnavailableError, DevStreamsError, DriverError, RaceError
 from devstreams._core.event import Event
+from devstreams._core.foreign import SupportsCudaStream
 from devstreams._core.lifetime import record_stream
 from devstreams._core.memory import empty_pinned, raw_alloc, raw_delete
 from devstreams._core.registry import available_backends, get_backend, register_backend
 from devstreams._core.selection import current_stream, default_stream, set_stream, stream
-from devstreams._core.stream import Stream, StreamLike, SupportsCudaStream, as_stream
+from devstreams._core.stream import Stream, StreamLike, as_stream
 from devstreams._fork.branch import Branch, fork
 from devstreams._fork.stream_list import StreamList, as_stream_list
 from devstreams._races import check_races

@@ -13,8 +13,9 @@ from devstreams._core.arguments import byte_count, describe
 from devstreams._core.containers import has_own_memory
 from devstreams._core.eager import eager
 from devstreams._core.event import Event
-from devstreams._core.stream import Stream, StreamLike, check_host_wait
+from devstreams._core.stream import Stream, StreamLike
 from devstreams._core.strides import Axis, Footprint, Layout
+from devstreams._core.waiting import check_host_wait
 from devstreams.backends.base import H2H
 
 _KINDS = ("h2h", "h2d", "d2h", "d2d")

@@ -21,9 +21,10 @@ from devstreams._core.containers import has_own_memory
 from devstreams._core.event import Event
 from devstreams._core.observer import Views
 from devstreams._core.sentries import sentry_of, wait_for
-from devstreams._core.stream import Stream, check_host_wait
+from devstreams._core.stream import Stream
 from devstreams._core.strides import WIDEST_WORD
 from devstreams._core.submit import submit
+from devstreams._core.waiting import check_host_wait
 from devstreams.backends.base import D2D, D2H, H2D, Backend
 
 G = TypeVar("G", bound=Geometry)

@@ -20,8 +20,8 @@ from devstreams._core.errors import DevStreamsError
 from devstreams._core.holds import Hold, serials
 from devstreams._core.monitor import Notice, monitor
 from devstreams._core.observer import observers
-from devstreams._core.stream import NEVER_RECORDED, Stream, StreamLike, as_stream, check_host_wait
-from devstreams._core.waiting import timed_out
+from devstreams._core.stream import NEVER_RECORDED, Stream, StreamLike, as_stream
+from devstreams._core.waiting import check_host_wait, timed_out
 from devstreams.backends.base import Backend, DeviceLike, EventPrimitives
 
 _log = logging.getLogger("devstreams")

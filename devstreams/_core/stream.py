@@ -7,36 +7,27 @@ import functools
 import math
 import weakref
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, ClassVar, Protocol, TypeAlias, TypeVar, cast, overload
+from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias, TypeVar, cast, overload
 
 import torch
 from typing_extensions import Self
 
-from devstreams._core import pool, registry, scopes
-from devstreams._core.arguments import byte_count, describe, integer, seconds
+from devstreams._core import foreign, pool, registry, scopes
+from devstreams._core.arguments import describe, integer
 from devstreams._core.eager import eager, refuse_tracing
 from devstreams._core.errors import DevStreamsError
+from devstreams._core.foreign import SupportsCudaStream
 from devstreams._core.holds import Holds, serials
 from devstreams._core.observer import observers
 from devstreams._core.recycling import recent_events, take_unused
 from devstreams._core.scopes import Scope, local, running_loop
-from devstreams._core.waiting import aside, timed_out
+from devstreams._core.waiting import aside, check_host_wait, timed_out
 from devstreams.backends.base import Backend, DeviceLike, Key, PackedStream, StreamPrimitives
 
 if TYPE_CHECKING:
     from devstreams._core.event import Event
 
 NEVER_RECORDED = "the event has never been recorded, so waiting for it would order nothing"
-
-_MOST_LENDERS = 4096
-_lenders: list[object] = []
-
-
-class SupportsCudaStream(Protocol):
-    """Another library's stream, such as CuPy's, that gives its handle by CUDA's protocol."""
-
-    def __cuda_stream__(self) -> tuple[int, int]: ...
-
 
 E = TypeVar("E", bound=torch.Event)
 #: One of our streams, one of torch's, another library's, or a native handle.
@@ -178,7 +169,7 @@ class Stream(StreamPrimitives):
         backend = registry.with_code(code)
         if not issubclass(backend.stream_class, cls):
             raise ValueError(f"device_type {code} is the {backend.name} backend's, not {cls}'s")
-        return cast("Self", _existing(backend, key, backend.is_pool_stream))
+        return cast("Self", foreign.with_key(backend, key, backend.is_pool_stream))
 
     @classmethod
     def from_handle(cls, handle: int, device: DeviceLike = None) -> Self:
@@ -187,19 +178,7 @@ class Stream(StreamPrimitives):
         `device` says where it lives. Its owner must not destroy it before the tensors used on it.
         """
         backend, index = cls._resolve(device)
-        handle = integer("handle", handle)
-        if not 0 <= handle < 1 << 63:
-            raise ValueError(f"a {backend.name} stream handle is 0 to 2**63 - 1, not {handle}")
-        for stream in (backend.default(index), *list(backend.streams.values())):
-            if stream._native != handle:
-                continue
-            if stream.device_index == index or (device is None and stream._lender is None):
-                return cast("Self", stream)
-            if handle and stream._lender is None:
-                raise ValueError(f"handle {handle:#x} is on {stream.device}, not on {device}")
-        stream = backend.stream_for(backend.import_stream(handle, index))
-        stream._lender = handle
-        return cast("Self", stream)
+        return cast("Self", foreign.with_handle(backend, index, handle, anywhere=device is None))
 
     def __eq__(self, other: object) -> bool:
         if other is self:
@@ -403,35 +382,6 @@ class Stream(StreamPrimitives):
             raise ValueError(f"the event is for {event.device}, but the stream is {self!r}")
 
 
-def check_host_wait(stream: Stream, timeout: float | None, captured: bool) -> float:
-    """Refuses a wait that would break a graph capture, and returns the timeout as a number."""
-    limit = math.inf if timeout is None else seconds("timeout", timeout)
-    current = stream._backend.current(stream.device_index)
-    if captured or current._capturing():
-        raise DevStreamsError(
-            f"the host cannot wait for {stream!r} in a graph capture, where nothing runs until the "
-            "graph is replayed"
-        )
-    return limit
-
-
-def _existing(
-    backend: Backend[Stream], key: PackedStream, is_valid: Callable[[PackedStream], bool]
-) -> Stream:
-    if key not in backend.streams:
-        if key.device_index not in backend.devices:
-            raise ValueError(
-                f"device_index is {key.device_index}, but the {backend.name} backend has "
-                f"{', '.join(map(str, backend.devices))}"
-            )
-        if key != backend.default_key(key.device_index) and not is_valid(key):
-            raise ValueError(
-                f"stream_id {key.stream_id} is not a default, pool or already seen stream of "
-                f"{backend.devices[key.device_index]} on the {backend.name} backend"
-            )
-    return backend.stream_for(key)
-
-
 @eager
 def as_stream(obj: StreamLike, device: DeviceLike = None) -> Stream:
     """Our stream for one of ours, one of torch's, a `__cuda_stream__` object or a native handle.
@@ -439,48 +389,9 @@ def as_stream(obj: StreamLike, device: DeviceLike = None) -> Stream:
     The result names the same queue, and owns it only if `obj` was ours and did. `device` says
     where a handle lives. For a stream that knows its device, it is checked.
     """
-    if isinstance(obj, Stream):
-        stream = obj
-    elif isinstance(obj, torch.Stream):
-        backend = registry.named(obj.device.type)
-        key = PackedStream(obj.stream_id, obj.device_index, obj.device_type)
-        stream = _existing(backend, key, backend.is_torch_stream)
-    elif isinstance(obj, torch.cpu.Stream):
-        stream = registry.named("cpu").default(-1)
-    elif hasattr(obj, "__cuda_stream__"):
-        stream = _from_protocol(cast("SupportsCudaStream", obj), device)
-    elif hasattr(obj, "__index__") and not isinstance(obj, bool | torch.Tensor):
-        return Stream.from_handle(obj, device)
-    else:
-        raise TypeError(
-            "a stream is a devstreams.Stream, a torch.Stream, an object with __cuda_stream__ or "
-            f"an integer handle, not {describe(obj)}"
-        )
+    stream: Stream = obj if isinstance(obj, Stream) else foreign.convert(obj, device)
     if device is not None:
         backend, index = registry.resolve(device)
         if (stream.device_index, stream.device_type) != (index, backend.device_code):
             raise ValueError(f"the stream is on {stream.device}, but the device is {device}")
-    return stream
-
-
-def _from_protocol(obj: SupportsCudaStream, device: DeviceLike) -> Stream:
-    answer: object = obj.__cuda_stream__()
-    if not (isinstance(answer, tuple) and len(answer) == 2 and answer[0] == 0):
-        raise ValueError(f"__cuda_stream__() must return (0, handle), not {describe(answer)}")
-    # The protocol's name is torch's for this kind of device, on NVIDIA's GPUs and AMD's.
-    backend: Backend[Stream] = registry.named("cuda")
-    handle = byte_count("the stream's handle", answer[1])
-    stream = backend.stream_class.from_handle(
-        handle, backend.locate(handle) if device is None else device
-    )
-    if isinstance(stream._lender, int):
-        if len(_lenders) >= _MOST_LENDERS:
-            raise DevStreamsError(
-                f"{_MOST_LENDERS} streams of other libraries have been borrowed, and each is kept "
-                "until the process ends: borrow a few and reuse them"
-            )
-        # Torch's allocators use the handle whenever a tensor that was on the stream is freed,
-        # which may be long after its owner is dropped. So the owner is kept.
-        stream._lender = obj
-        _lenders.append(obj)
     return stream

@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import ctypes
+import math
 import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from typing import Any, TypeVar
+
+from devstreams._core.arguments import seconds
+from devstreams._core.errors import DevStreamsError
 
 T = TypeVar("T")
 
@@ -59,3 +63,15 @@ def aside(call: Callable[[float], T], stream: Any, timeout: float) -> tuple[T, f
     if not wait([result], min(max(timeout, _STARTING_SECONDS), threading.TIMEOUT_MAX)).done:
         raise timed_out(stream, timeout)
     return result.result(), max(0.0, start + timeout - time.perf_counter())
+
+
+def check_host_wait(stream: Any, timeout: float | None, captured: bool) -> float:
+    """Refuses a wait that would break a graph capture, and returns the timeout as a number."""
+    limit = math.inf if timeout is None else seconds("timeout", timeout)
+    current = stream._backend.current(stream.device_index)
+    if captured or current._capturing():
+        raise DevStreamsError(
+            f"the host cannot wait for {stream!r} in a graph capture, where nothing runs until the "
+            "graph is replayed"
+        )
+    return limit

@@ -15,8 +15,9 @@ from devstreams._copies.methods.kernel import kernel
 from devstreams._copies.methods.views import as_words
 from devstreams._copies.planner import Content, Plan
 from devstreams._core.errors import DriverError
-from devstreams._core.stream import Stream, check_host_wait
+from devstreams._core.stream import Stream
 from devstreams._core.strides import WIDEST_WORD, Layout
+from devstreams._core.waiting import check_host_wait
 from devstreams.backends.base import D2D, D2H, H2D, Backend
 
 #: Queues a copy, given the stream, the destination and the source. False if the driver refuses.
