@@ -318,6 +318,12 @@ class Backend(Generic[S]):
         """Frees what `allocate` returned. Work already queued on its stream may still use it."""
         del self._raw[address]
 
+    def memory_limit(self, index: int) -> float:
+        """How many bytes torch's allocator may take on a device."""
+        total: int = self.module.get_device_properties(index).total_memory
+        fraction = getattr(self.module, "get_per_process_memory_fraction", None)
+        return total if fraction is None else total * float(fraction(index))
+
     def owns(self, storage: torch.UntypedStorage) -> bool:
         """Whether a device storage is the allocator's. An imported one cannot be resized."""
         return storage.resizable()

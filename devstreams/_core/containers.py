@@ -146,7 +146,8 @@ def memory_in(value: Any, *, attributes: bool = False) -> Memory:
     if type(value) in PLAIN and has_own_memory(value):
         return {value.untyped_storage(): value}
     tensors = tensors_in(value, attributes=attributes)
-    return {part.untyped_storage(): part for tensor in tensors for part in dense_parts(tensor)}
+    with private.no_subclasses():
+        return {part.untyped_storage(): part for each in tensors for part in dense_parts(each)}
 
 
 def has_own_memory(tensor: torch.Tensor) -> bool:
@@ -157,7 +158,7 @@ def has_own_memory(tensor: torch.Tensor) -> bool:
     try:
         storage = tensor.untyped_storage()
         return bool(storage.data_ptr()) or not storage.nbytes()
-    except RuntimeError:
+    except (RuntimeError, ValueError):  # The second is for a lazy module's parameter.
         return False
 
 
@@ -169,7 +170,14 @@ def dense_parts(tensor: Any) -> list[torch.Tensor]:
     """The tensor itself, or the tensors that hold the data of a wrapper or of a sparse tensor."""
     if type(tensor) in PLAIN and has_own_memory(tensor):
         return [tensor]
+    with private.no_subclasses():  # One may refuse these questions, or take them for a use.
+        return _parts_inside(tensor)
+
+
+def _parts_inside(tensor: Any) -> list[torch.Tensor]:
     parts: object
+    if torch.nn.parameter.is_lazy(tensor):
+        return []
     if hasattr(tensor, "__tensor_flatten__"):
         parts = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
     elif (inner := torch.func.debug_unwrap(tensor)) is not tensor:  # Under `vmap` or `grad`.

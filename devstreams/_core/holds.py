@@ -21,7 +21,10 @@ serials = itertools.count(1)
 class Hold:
     """Keeps `objects` alive for the work before an event's record."""
 
-    __slots__ = ("event", "objects", "serial")
+    __slots__ = ("bytes_so_far", "event", "objects", "serial")
+
+    #: Where bytes are counted: those of this hold, and of all before it in its queue.
+    bytes_so_far: int
 
     def __init__(self, event: EventPrimitives | None, serial: int, objects: Any) -> None:
         #: If it is recorded again, a stand-in takes its place.
@@ -44,6 +47,7 @@ class Holds(collections.deque[Hold]):
     def __init__(self, stream: StreamPrimitives) -> None:
         super().__init__()
         self.stream = stream
+        self.bytes_so_far = 0
 
     def release(self, serial: int, waiter: StreamPrimitives | None = None) -> None:
         """Lets go of the holds up to `serial`, whose work is done or was waited for by `waiter`."""

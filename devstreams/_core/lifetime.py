@@ -7,6 +7,7 @@ tensor is reusable at once. Memory that the allocator cannot guard is held until
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterable, Iterator
 
 import torch
@@ -24,16 +25,16 @@ from devstreams._core.stream import Stream, StreamLike, as_stream
 
 # Beside a transfer this large a sweep is free, and it keeps the pinned pool from growing.
 _SWEEP_BYTES = 1 << 20
+_CLAIMED_SHARE = 1 / 32
+#: A stream always keeps this many of its latest claims for another stream's wait.
+UNWAITED = 2
 
 # A byte on each device, for `_announce` to copy into.
 _scratch: dict[torch.device, torch.Tensor] = {}
 
 
 class Claim(Hold):
-    """A hold on `Memory`, which passes to the stream that waits for its work.
-
-    While a branch's function runs, its claim has no event, and the serial 0.
-    """
+    """A hold on `Memory`, which passes to the stream that waits for its work."""
 
     __slots__ = ()
 
@@ -53,11 +54,13 @@ def protect(
     key, claimed, unguarded = stream._key, {}, []
     for storage, tensor in memory.items():
         sentry = sentry_of(storage)
-        if key in sentry.guarded or (sentry.branches and sentry.has_running_branch(stream)):
-            continue  # Such a branch ends after this work.
+        if key in sentry.guarded:
+            continue
+        if sentry.pinned and key not in sentry.announced:
+            _announce(stream, storage, sentry)
+        if sentry.branches and sentry.has_running_branch(stream):
+            continue  # It ends after this work.
         if sentry.on_host:
-            if sentry.pinned and key not in sentry.announced:
-                _announce(stream, storage, sentry)
             unguarded.append(storage)
         elif until_waited:
             claimed[storage] = tensor
@@ -72,9 +75,30 @@ def protect(
         if done._captured:
             protect(stream, claimed, done)
         else:
-            _hold(stream._shared, stream._until_waited, Claim(done, done._serial, claimed), done)
+            _claim(stream._shared, Claim(done, done._serial, claimed), done)
     for observer in observers:
         observer.protected(stream, memory)
+
+
+def _claim(stream: Stream, claim: Claim, done: Event) -> None:
+    """An allocator that runs out waits for guarded memory, but not for what we hold.
+
+    So past a share of the device's memory, the oldest claims become guards.
+    """
+    claims, key = stream._until_waited, stream._key
+    for storage in claim.objects:
+        _, latest = storage.resize_.holds.get(key, (None, None))
+        if latest is None or latest.objects is None:
+            claims.bytes_so_far += storage.nbytes()
+    claim.bytes_so_far = claims.bytes_so_far
+    _hold(stream, claims, claim, done)
+    most = None
+    with contextlib.suppress(IndexError):  # Another thread is releasing them.
+        while (held := claims.bytes_so_far - claims[0].bytes_so_far) > _SWEEP_BYTES:
+            most = most or stream._backend.memory_limit(stream.device_index) * _CLAIMED_SHARE
+            if held <= most or len(claims) <= UNWAITED:
+                break
+            claims.release(claims[0].serial, stream)
 
 
 def _hold(stream: Stream, holds: Holds, hold: Hold, done: Event) -> None:

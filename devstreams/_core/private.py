@@ -110,6 +110,22 @@ def break_graph(kind: str, context: str, explanation: str, hint: str) -> None:
     unimplemented(gb_type=kind, context=context, explanation=explanation, hints=[hint])
 
 
+def runs_while_tracing(function: Any) -> Any:
+    """`torch.compiler.assume_constant_result`, without the seconds that importing dynamo takes."""
+    function._dynamo_marked_constant = True
+    return function
+
+
+def wrap_backend(wrap: Callable[[Any], Any]) -> None:
+    """Replaces the backend that will compile the one graph that this thread is tracing."""
+    loss = "a branch that runs compiled code does not overlap"
+    tracer = private_or(
+        "torch._dynamo.symbolic_convert:InstructionTranslator.current_tx", None, loss
+    )
+    with contextlib.suppress(AttributeError, TypeError):
+        tracer().output.compiler_fn = wrap(tracer().output.compiler_fn)
+
+
 def compiled_calls() -> int | None:
     """A number that each call of a compiled function changes, or None if that cannot be told."""
     if "torch._dynamo.mutation_guard" not in sys.modules:
@@ -153,6 +169,8 @@ is_functional: Callable[[torch.Tensor], bool] = private_or(
     "torch:_is_functional_tensor", lambda tensor: False, "torch may warn under functionalize"
 )
 no_transforms = private_or("torch._C:_DisableFuncTorch", contextlib.nullcontext, _UNDER_TRANSFORMS)
+_NO_SUBCLASSES = "torch._C:DisableTorchFunctionSubclass"
+no_subclasses = private_or(_NO_SUBCLASSES, contextlib.nullcontext)
 no_dispatch = private_or(
     "torch._C:_DisableTorchDispatch",
     contextlib.nullcontext,
@@ -187,6 +205,8 @@ branches = PrivateNames(
     mode_count="torch._C:_len_torch_function_stack",
     push_mode="torch._C:_push_on_torch_function_stack",
     pop_mode="torch._C:_pop_torch_function_stack",
+    no_functions="torch._C:DisableTorchFunction",
+    no_subclasses=_NO_SUBCLASSES,
 )
 _an_operator = "torch:ops.aten.alias.default"
 checker = PrivateNames(

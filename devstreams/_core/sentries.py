@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 from devstreams._core import private, replays
+from devstreams._core.containers import PLAIN
 from devstreams._core.event import Event
 from devstreams._core.finalizers import finalize
 from devstreams._core.holds import Hold
@@ -159,6 +160,7 @@ def _record(stream: Stream, storage: torch.UntypedStorage, tensor: torch.Tensor 
     # Of a lazy view torch would record a resolved copy, and use that after freeing it.
     if (
         tensor is None
+        or type(tensor) not in PLAIN
         or tensor.is_conj()
         or tensor.is_neg()
         or tensor.untyped_storage() is not storage

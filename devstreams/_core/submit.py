@@ -9,13 +9,10 @@ import torch
 from devstreams._core import containers, private, replays
 from devstreams._core.containers import Memory
 from devstreams._core.event import Event
-from devstreams._core.lifetime import protect
+from devstreams._core.lifetime import UNWAITED, protect
 from devstreams._core.observer import Views, observers
 from devstreams._core.selection import order_after_current
 from devstreams._core.stream import Stream
-
-# How many of its latest copies a stream that is current keeps for another stream's wait.
-_UNWAITED = 2
 
 Tensors = tuple[torch.Tensor, ...]
 
@@ -85,5 +82,5 @@ def _protect_for(
 def _protect_for_a_waiter(stream: Stream, memory: Memory, done: Event) -> None:
     """Under `with stream:` the memory may be another stream's, which will wait, or its own."""
     protect(stream, memory, done, until_waited=True)
-    if older := [*stream._until_waited][:-_UNWAITED]:
+    if older := [*stream._until_waited][:-UNWAITED]:
         stream._until_waited.release(older[-1].serial, stream)

@@ -71,7 +71,7 @@ class Rejoin:
 
     def attach(self, outputs: Iterable[torch.Tensor], numbers: range) -> None:
         """`numbers` are those of the nodes that the branch's function made."""
-        nodes = {output.grad_fn for output in outputs}
+        nodes = set(map(_maker, outputs))
         pending = [node for node in nodes if node is not None and _number(node) in numbers]
         seen = set(pending)
         for node in pending:
@@ -113,6 +113,13 @@ class Rejoin:
             for gradient in containers.tensors_in(gradients):
                 if gradient.grad_fn is not None:
                     _run_before(gradient.grad_fn, self._before)
+
+
+def _maker(tensor: torch.Tensor) -> Any:
+    try:
+        return tensor.grad_fn
+    except RuntimeError:  # It is a view whose base was written, and which autograd cannot use.
+        return None
 
 
 def _number(node: Any) -> int:

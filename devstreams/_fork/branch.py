@@ -21,7 +21,7 @@ from devstreams._core.observer import observers
 from devstreams._core.selection import current_streams, order_after_current
 from devstreams._core.sentries import sentry_of
 from devstreams._core.stream import Stream, StreamLike, as_stream
-from devstreams._fork import backward
+from devstreams._fork import backward, pending
 from devstreams._fork.watcher import Watcher
 
 P = ParamSpec("P")
@@ -49,6 +49,7 @@ class Branch(Generic[T]):
     _inputs: Claim
     # The memory that the function made and left behind.
     _outputs: Sequence[weakref.ref[torch.UntypedStorage]] = ()
+    _marked: pending.Marked | None = None
     _collectives: Sequence[Any] = ()
 
     @eager
@@ -71,6 +72,8 @@ class Branch(Generic[T]):
     def _join(self, stream: Stream, target: Stream, *others: Stream) -> None:
         target._wait_for(self._done)
         self._origins = ()
+        if self._marked:
+            pending.unmark(self._marked)
         for collective in self._collectives:
             with selection.stream(target):
                 collective.wait()
@@ -87,39 +90,53 @@ class Branch(Generic[T]):
             other.wait_stream(target)
 
     def _end(
-        self, side: Stream, origins: tuple[Stream, ...], watcher: Watcher, nodes: range
+        self, side: Stream, origins: tuple[Stream, ...], watcher: Watcher, nodes: range, ran: bool
     ) -> None:
-        """The function has returned or raised. It made the autograd nodes numbered in `nodes`."""
-        inputs = self._inputs = watcher.claim
+        """The function is over. It made the autograd `nodes`, and perhaps `ran` compiled code."""
+        inputs = self._inputs = watcher.inputs
         inputs.serial = next(serials)  # Later work on the stream is not the branch's.
         inputs.event = self._done = side.record_event()
         self._origins = origins
         results = watcher.survivors(differentiated=bool(nodes))
-        if type(self._result) is torch.Tensor:
-            results.append(self._result)
-        elif type(self._result) not in SCALARS:
-            leaves = containers.leaves(self._result, attributes=True)
-            results += [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
-            self._collectives = [leaf for leaf in leaves if isinstance(leaf, _Collective)]
-        alone = replays.in_use(side) and (
-            watcher.ran_compiled_code() or replays.will_overwrite(side, inputs.objects)
+        if results or type(self._result) not in SCALARS:
+            results = self._hand_over(side, watcher, results)
+        alone = (ran and not watcher.saw_a_graph) or (
+            replays.in_use(side) and (ran or replays.will_overwrite(side, inputs.objects))
         )
-        if results:
-            outputs = watcher.made(results)
-            protect(side, outputs)  # The function may have used a third stream.
-            self._outputs = [*map(weakref.ref, outputs)]
-            for storage in outputs:
-                sentry_of(storage).unjoined = self._done
         if nodes:
             # The backward pass reads the inputs on this stream, and then drops them.
             protect(side, inputs.objects)
             results += inputs.objects.values()  # It may have written to one.
-            backward.Rejoin(origins[0], side._shared, alone or watcher.gave_up).attach(
-                results, nodes
-            )
+            with private.no_subclasses():
+                rejoin = backward.Rejoin(origins[0], side._shared, alone or watcher.gave_up)
+                rejoin.attach(results, nodes)
         if alone:
             for origin in origins:
-                self._done.wait(origin)
+                origin._wait_for(self._done)
+
+    def _hand_over(
+        self, side: Stream, watcher: Watcher, survivors: list[torch.Tensor]
+    ) -> list[torch.Tensor]:
+        """Prepares what the function returned or left behind for the caller, and lists it."""
+        result = self._result
+        leaves = [result] if type(result) is torch.Tensor else containers.leaves(result)
+        returned = {}
+        for leaf in leaves:
+            if isinstance(leaf, torch.Tensor):
+                returned[id(leaf)] = leaf
+            elif isinstance(leaf, _Collective):
+                self._collectives = (*self._collectives, leaf)
+        hidden = [tensor for tensor in survivors if id(tensor) not in returned]
+        tensors = [*returned.values(), *hidden]
+        outputs = watcher.made(tensors)
+        protect(side, outputs)  # The function may have used a third stream.
+        self._outputs = [*map(weakref.ref, outputs)]
+        for storage in outputs:
+            sentry_of(storage).unjoined = self._done
+        if hidden:
+            new = (each for each in hidden if outputs.keys() & containers.memory_in(each).keys())
+            self._marked = pending.mark(new, self._done, self._origins)
+        return tensors
 
     def __del__(self, finalize: Callable[..., None] = finalize) -> None:
         if self._origins:
@@ -165,7 +182,7 @@ def fork(
         call = _without_cached_casts(call)
     if (hooks := _torch.saved_tensor_hooks(False)) is not None:
         call = backward.unpacking_on(origins[0], side._shared, call, *hooks)
-    first_node = _torch.next_node_number()
+    first_node, compiled_calls = _torch.next_node_number(), private.compiled_calls()
     try:
         try:
             side.__enter__(getattr(fn, "__name__", type(fn).__name__) if observers else "")
@@ -180,7 +197,9 @@ def fork(
             finally:
                 side.__exit__(None, None, None)
         finally:
-            branch._end(side, origins, watcher, range(first_node, _torch.next_node_number()))
+            nodes = range(first_node, _torch.next_node_number())
+            ran = compiled_calls is None or compiled_calls != private.compiled_calls()
+            branch._end(side, origins, watcher, nodes, ran)
     except BaseException:
         if branch._origins:
             branch._join(side, *origins)

@@ -78,7 +78,7 @@ def all_reduce(
             _reduce_into_first(shards, op)
             for shard in shards[1:]:
                 shard.copy_(shards[0])
-        elif not _with_library(op, shards, members):
+        elif not _with_library(op, shards, members) and len(shards) > 1:
             _reduce_by_copies(shards, op, members)
     return given
 
@@ -165,7 +165,6 @@ def _for_all_streams(result: torch.Tensor, members: list[Stream]) -> torch.Tenso
 def _reduce_by_copies(shards: list[torch.Tensor], op: str, members: list[Stream]) -> None:
     with members[0]:
         _reduce_into_first(shards, op)
-    protect(members[0], containers.memory_in([s for s in shards if s.device == shards[0].device]))
     for member in members[1:]:
         member.wait_stream(members[0])
     _copy_first(shards, members)

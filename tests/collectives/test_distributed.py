@@ -21,13 +21,15 @@ GLOO_RANK = """
     timeout = datetime.timedelta(seconds=60)
     dist.init_process_group("gloo", sys.argv[2], timeout, world_size=2, rank=rank)
     group, side = dist.new_group([0, 1]), ds.Stream("cpu")
-    for async_op in (False, True):
+    for async_op, stream in ((False, side), (True, side), (True, None)):
         t = torch.zeros(1 << 16)
         # The input arrives late on the stream, and the other rank arrives later still.
         ds.testing.stall(side, 0.05)
         ds.copy(t, torch.full_like(t, rank + 1), stream=side)
+        if stream is None:
+            side.synchronize()
         time.sleep(0.2 * rank)
-        branch = ds.fork(side, dist.all_reduce, t, group=group, async_op=async_op)
+        branch = ds.fork(stream, dist.all_reduce, t, group=group, async_op=async_op)
         work = branch.join()
         print(t.unique().tolist(), work and work.is_completed())
     dist.destroy_process_group()
@@ -41,7 +43,7 @@ def test_a_forked_all_reduce_between_two_gloo_processes(run_python, tmp_path):
 
     with ThreadPoolExecutor(2) as pool:
         for report in pool.map(run, range(2)):
-            assert report.splitlines()[-2:] == ["[3.0] None", "[3.0] True"]
+            assert report.splitlines()[-3:] == ["[3.0] None", "[3.0] True", "[3.0] True"]
 
 
 @pytest.mark.ds_backends("cuda", "rocm")

@@ -8,7 +8,7 @@ import time
 import numpy as np
 import pytest
 import torch
-from hazards import SIZE, scribble, values
+from hazards import SIZE, late, scribble, values
 from subclasses import Tagged, Wrapper
 
 import devstreams as ds
@@ -218,3 +218,85 @@ def send(copier):
     peer.join()
 """)
     assert run_python(f"import peers; peers.send({copier!r})") == "[3.0]"
+
+
+@pytest.mark.ds_no_race_check("sharing copies the old contents")
+def test_the_pinned_side_of_a_copy_inside_a_branch_may_be_shared(vendor, ds_stream, full):
+    x, host = full(0, SIZE), ds.empty_pinned(SIZE).fill_(3)
+    branch = ds.fork(ds_stream, late(lambda: ds.copy(x, host), 0.2))
+    host.share_memory_()
+    strangers = [ds.empty_pinned(SIZE).fill_(-1) for _ in range(4)]
+    branch.join()
+    assert (values(x), values(strangers[0])) == ([3], [-1])
+
+
+def test_a_pinned_source_may_be_dropped_on_the_default_stream(ds_stream, full):
+    x, main = full(0, SIZE), ds.default_stream()
+    with main:
+        stall(main, 0.1)
+        ds.copy(x, ds.empty_pinned(SIZE).fill_(3))
+        strangers = [ds.empty_pinned(SIZE).fill_(-1) for _ in range(4)]
+        assert (values(x), values(strangers[0])) == ([3], [-1])
+
+
+def test_copies_that_nobody_waits_for_do_not_exhaust_the_device(vendor, ds_stream, ds_device):
+    host, size = ds.empty_pinned(1024), 8 << 20
+    gc.collect()
+    vendor.empty_cache()
+    room = vendor.memory_reserved() + 6 * 4 * size
+    vendor.set_per_process_memory_fraction(room / vendor.get_device_properties().total_memory)
+    try:
+        stall(ds_stream, 0.5)
+        for _ in range(12):
+            done = ds.copy(host, torch.empty(size, device=ds_device)[:1024], stream=ds_stream)
+        done.synchronize()
+    finally:
+        vendor.set_per_process_memory_fraction(1.0)
+    assert ds_stream.query()
+
+
+def test_a_subclass_that_reads_the_host_at_once_sees_an_earlier_download(vendor, ds_stream, full):
+    class Packing(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, func, types, args=(), kwargs=None):
+            if func is torch.Tensor.copy_:
+                args = args[0], args[1].clone()
+            return super().__torch_function__(func, types, args, kwargs)
+
+    x, y, host = full(3), full(0), ds.empty_pinned(1024).fill_(0)
+    stall(ds_stream, 0.1)
+    ds.copy(host, x, stream=ds_stream)
+    ds.copy(y.as_subclass(Packing), host, stream=ds_stream).synchronize()
+    assert values(y) == [3]
+
+
+def test_one_event_covers_a_wrappers_parts_on_the_host_and_on_the_device(vendor, ds_stream, full):
+    class Scaled(Wrapper):
+        def __tensor_flatten__(self):
+            return ["inner", "scale"], None
+
+    def scaled(inner, scale):
+        tensor = Scaled(inner)
+        tensor.scale = torch.tensor([scale])
+        return tensor
+
+    dst, src = scaled(ds.empty_pinned(1024).fill_(0), 0), scaled(full(3), 2)
+    stall(ds.current_stream(), 0.1)
+    ds.copy(dst, src).synchronize()
+    assert (values(dst.inner), values(dst.scale)) == ([3], [2])
+
+
+def test_a_staging_buffer_is_not_refilled_before_its_upload(vendor, ds_stream, ds_device, put):
+    class SlowLink(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            if func is torch.Tensor.copy_:
+                stall(ds_stream, 0.1)
+            return func(*args, **(kwargs or {}))
+
+    sources = [put.noise(1024, seed=seed) for seed in range(2)]
+    targets = [put("device", source * 0) for source in sources]
+    with SlowLink():
+        ds.copy(targets[0], sources[0], stream=ds_stream, method="staged")
+    ds.copy(targets[1], sources[1], method="staged").synchronize()
+    ds_stream.synchronize()
+    assert torch.equal(torch.stack(targets).cpu(), torch.stack(sources))

@@ -331,3 +331,27 @@ def test_a_timeout_holds_while_a_launch_queue_is_full(ds_stream, full):
     for thread in threads:
         thread.join()
     assert beats == [False, False]  # This thread ran, and timed out, before the stall was over.
+
+
+def test_elapsed_time_waits_for_a_start_that_comes_after_the_end(ds_stream):
+    start, end = ds.Event(enable_timing=True), ds.Event(enable_timing=True)
+    stall(ds_stream, 0.1)
+    start.record(ds_stream)
+    end.record(ds.Stream())
+    assert start.elapsed_time(end) < -20
+
+
+def test_recording_again_in_a_capture_does_not_start_a_callback_early(
+    vendor, ds_stream, eventually
+):
+    graph = vendor.CUDAGraph() if vendor is torch.cuda else vendor.NPUGraph()
+    stall(ds_stream, 0.3)
+    started, times = time.perf_counter(), []
+    event = ds_stream.record_event()
+    event.add_done_callback(lambda _: times.append(time.perf_counter()))
+    with ds_stream:
+        graph.capture_begin()
+        event.record()
+        graph.capture_end()
+    assert eventually(lambda: times)
+    assert times[0] - started > 0.2

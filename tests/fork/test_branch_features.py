@@ -3,6 +3,7 @@
 import pytest
 import torch
 from hazards import SIZE, late, scribble, values
+from subclasses import Wrapper
 from torch.utils.checkpoint import checkpoint
 
 import devstreams as ds
@@ -137,3 +138,75 @@ def test_replayed_functions_do_not_overlap(ds_stream, make):
         done.synchronize()
         torch.testing.assert_close(host, b(x).cpu())
     torch.compiler.reset()
+
+
+def test_a_compiled_function_may_replace_its_state(ds_stream, ds_device, full):
+    class Decay(torch.nn.Module):
+        def forward(self, x):
+            self.state = self.state * x
+            return self.state + 1
+
+    def backend(graph, inputs):
+        """Like inductor's code, it hides its calls from function modes."""
+
+        def run(*inputs):
+            with torch._C.DisableTorchFunction():
+                return graph(*inputs)
+
+        return run
+
+    module, x = Decay(), full(2, SIZE)
+    module.state = full(1, SIZE)
+    compiled = torch.compile(module, backend="inductor" if x.is_cuda else backend)
+    ds.fork(ds_stream, compiled, x).join()
+    module.state = full(3, SIZE)
+    branch = ds.fork(ds_stream, late(compiled, 0.3), x)
+    scribble(ds_device)
+    ds.current_stream().synchronize()
+    assert ds_stream.query() == (ds_device.type == "cpu")
+    assert values(branch.join()) == [7]
+    torch.compiler.reset()
+
+
+def test_a_compiled_function_that_shows_no_graph_is_waited_for(ds_stream, full):
+    x, compiled = full(1), torch.compile(lambda: None, backend="eager")
+    branch = ds.fork(ds_stream, late(lambda: (x.add_(1), compiled())))
+    assert values(x) == [2]
+    branch.join()
+
+
+@not_simulated
+def test_a_lazy_module_can_be_forked(ds_stream, ds_device, make):
+    lazy, x = torch.nn.LazyLinear(3, device=ds_device), make(8)
+    assert same([ds.fork(ds_stream, lazy, x).join()], [lazy(x)])
+
+
+def test_a_branch_may_swap_a_modules_weights(ds_stream, ds_device, full):
+    module = torch.nn.ParameterList([full(3), Wrapper(full(4))])
+    torch.__future__.set_swap_module_params_on_conversion(True)
+    try:
+        ds.fork(ds_stream, module.half).join()
+    finally:
+        torch.__future__.set_swap_module_params_on_conversion(False)
+    assert (module[0].dtype, values(module[0]), values(module[1].inner)) == (torch.half, [3], [4])
+
+
+def test_a_branch_may_keep_a_view_that_autograd_cannot_use(ds_stream, full):
+    weight = full(1).requires_grad_()
+
+    def fn():
+        first, _ = (h := weight * 2).chunk(2)
+        return first, h.add_(1)
+
+    ds.fork(ds_stream, fn).join()[1].sum().backward()
+    assert values(weight.grad) == [2]
+
+
+def test_a_subclass_is_asked_nothing_that_the_function_does_not_ask(ds_stream, full):
+    class Strict(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, func, types, args=(), kwargs=None):
+            return "added" if func is torch.add else NotImplemented
+
+    x = full(1).as_subclass(Strict)
+    assert ds.fork(ds_stream, lambda: torch.add(x, x)).join() == "added"

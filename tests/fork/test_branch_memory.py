@@ -4,6 +4,7 @@ import functools
 import types
 import weakref
 
+import numpy as np
 import pytest
 import torch
 from hazards import SIZE, late, scribble, values
@@ -163,3 +164,95 @@ def test_a_generator_function_is_refused_before_it_runs(ds_stream):
 
     with pytest.raises(TypeError, match="generator"):
         ds.fork(ds_stream, steps)
+
+
+@pytest.mark.parametrize("reader", ["operator", "copy", "data"])
+def test_a_table_that_a_branch_caches_is_ready_for_the_caller(ds_stream, full, reader):
+    one, host, holder = full(1), ds.empty_pinned(1024), full(0)
+    table = functools.cache(lambda: one * 5)
+    fn = (lambda: setattr(holder, "data", one * 5)) if reader == "data" else lambda: table() * 2
+    branch = ds.fork(ds_stream, late(fn))
+    if reader == "copy":
+        ds.copy(host, table(), stream=ds.Stream()).synchronize()
+    assert values(host if reader == "copy" else holder if reader == "data" else table() * 1) == [5]
+    branch.join()
+    assert type(table()) is type(holder) is torch.Tensor
+
+
+def test_what_a_branch_leaves_behind_costs_no_overlap_until_it_is_used(vendor, ds_stream, full):
+    cache, x = Holder(None), full(1)
+    branch = ds.fork(ds_stream, late(lambda: setattr(cache, "tensor", x * 2), 0.3))
+    assert (cache.tensor.shape, cache.tensor.size(0), values(x)) == ((1024,), 1024, [1])
+    assert not ds_stream.query()
+    branch.join()
+    assert type(cache.tensor) is torch.Tensor
+
+
+@pytest.mark.parametrize("how", ["dropped", "freed", "made on a third stream"])
+def test_a_result_is_not_reused_while_the_caller_reads_it(ds_stream, ds_device, full, how):
+    x, maker = full(3, SIZE), ds.Stream() if "third" in how else ds_stream
+
+    def fn():
+        with maker:
+            y = x * 2
+        ds_stream.wait_stream(maker)
+        return y
+
+    result = ds.fork(ds_stream, fn).join()
+    maker.synchronize()
+    kept = late(torch.mul)(result, 1)
+    if how == "freed":
+        result.untyped_storage().resize_(0)
+    else:
+        del result
+    with maker:
+        scribble(ds_device)
+    assert values(kept) == [6]
+
+
+def test_temporaries_that_were_made_out_of_sight_do_not_pile_up(ds_stream):
+    def loop():
+        storages = []
+        for _ in range(100):
+            batch = torch.from_numpy(np.ones(4))
+            storages.append(weakref.ref(batch.untyped_storage()))
+            ds_stream.synchronize()
+        return sum(storage() is not None for storage in storages)
+
+    assert ds.fork(ds_stream, loop).join() <= 12
+
+
+def test_many_inputs_survive_being_dropped_by_the_function(ds_stream, ds_device, full):
+    box = [full(1, SIZE) for _ in range(20)]
+    branch = ds.fork(ds_stream, late(lambda: sum(box.pop() for _ in range(20))))
+    strangers = [scribble(ds_device) for _ in range(5)]
+    assert values(branch.join()) == [20]
+    assert values(strangers[0][0]) == [-1]
+
+
+def test_a_capture_does_not_reuse_what_another_of_its_streams_reads(capture, ds_stream, full):
+    x, target = full(1, SIZE), full(0, SIZE)
+    with capture():
+        source = x * 1
+        address = source.data_ptr()
+        done = ds.copy(target, source, stream=ds_stream)
+        del source
+        reused = [(x * 1).data_ptr() == address]
+        done.wait()
+        result = ds.fork(ds_stream, torch.mul, x, 2).join()
+        address = result.data_ptr()
+        target.copy_(result)
+        del result
+        with ds_stream:
+            reused.append(torch.empty_like(x).data_ptr() == address)
+    assert reused == [False, False]
+
+
+def test_record_stream_works_under_functionalize(ds_stream, ds_device, full):
+    box = [full(3, SIZE)]
+    with ds_stream:
+        result = late(torch.mul)(box[0], 2)
+    torch.func.functionalize(lambda: ds.record_stream(box.pop(), ds_stream))()
+    scribble(ds_device)
+    ds_stream.synchronize()
+    assert values(result) == [6]

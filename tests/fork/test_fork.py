@@ -111,7 +111,7 @@ def test_memory_does_not_grow_when_the_host_runs_ahead(vendor, ds_stream, ds_dev
 
 def test_inputs_are_released_at_the_join(ds_stream, full):
     x = full(1)
-    alive = weakref.ref(x)
+    alive = weakref.ref(x.untyped_storage())
     branch = ds.fork(ds_stream, lambda x: x * 2, x)
     del x
     assert alive() is not None
@@ -134,7 +134,7 @@ def test_a_function_that_raises_is_joined_first(ds_stream, full):
         raise KeyError
 
     x = full(1)
-    with pytest.raises(KeyError):
+    with pytest.raises(KeyError) as _kept:  # Its traceback keeps the branch from being dropped.
         ds.fork(ds_stream, late(fail), x)
     assert ds.current_stream() == ds.default_stream()
     assert values(x) == [2]
@@ -263,3 +263,12 @@ def test_fork_works_under_function_transforms(ds_stream, full):
 def test_a_coroutine_function_is_refused(ds_stream):
     with pytest.raises(TypeError, match="coroutine"):
         ds.fork(ds_stream, asyncio.sleep, 0)
+
+
+def test_a_stream_list_waits_for_every_stream_within_one_timeout(ds_stream):
+    streams = ds.as_stream_list([ds.Stream(), None, ds_stream])
+    stall(ds_stream, 0.3)
+    with pytest.raises(TimeoutError):
+        streams.synchronize(timeout=0.05)
+    streams.synchronize()
+    assert ds_stream.query()

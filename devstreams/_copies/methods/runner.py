@@ -41,9 +41,9 @@ class Route:
         self, backend: Backend, plan: Plan, itemsize: int | None, copy_part: operators.CopyPart
     ) -> None:
         self.backend, self._itemsize, self.copy_part = backend, itemsize, copy_part
-        self._follow(plan)
+        self._adopt(plan)
 
-    def _follow(self, plan: Plan) -> None:
+    def _adopt(self, plan: Plan) -> None:
         self.plan, self.blocking = plan, plan.blocking
         self.tracked = plan.content is Content.TRACKED
         self._names = plan.methods if plan.layout.width or self.tracked else ()
@@ -51,7 +51,7 @@ class Route:
 
     def _with(self, plan: Plan) -> Self:
         route = copy.copy(self)
-        route._follow(plan)
+        route._adopt(plan)
         return route
 
     def insisting_on(self, method: object) -> Self:

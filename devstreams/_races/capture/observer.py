@@ -113,7 +113,8 @@ class CallObserver(Observer[Stream]):
             self._lanes.wait(self._lanes.key(event), lane)
 
     def followed(self, stream: Stream, other: Stream) -> None:
-        with self._checker:
+        # A wait for memory that is being freed comes before the allocator hears of that.
+        with self._lanes.lock if in_finalizer() else self._checker:
             self._lane(stream).follow(self._lane(other).now())
 
     def reached(self, awaited: Stream | torch.Event) -> None:
