@@ -14,6 +14,12 @@ import torch
 import devstreams as ds
 
 
+def pytest_collection_modifyitems(items):
+    """Once the checker has run on a GPU, torch's trace breaks checkpointing in that process."""
+    first = "test_differential.py", "test_branch_features.py"
+    items.sort(key=lambda item: item.path.name not in first)
+
+
 @pytest.fixture
 def vendor(ds_backend):
     """`torch.cuda` or `torch.npu`."""

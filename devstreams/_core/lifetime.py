@@ -123,7 +123,10 @@ def _announce(stream: Stream, storage: torch.UntypedStorage, sentry: Sentry) -> 
         return
     with private.no_dispatch(), private.inference_mode(True), backend.selected(stream._key):
         if stream.device not in _scratch:
-            _scratch[stream.device] = torch.empty(1, dtype=torch.uint8, device=stream.device)
+            try:
+                _scratch[stream.device] = torch.empty(1, dtype=torch.uint8, device=stream.device)
+            except torch.OutOfMemoryError:
+                return stream._drain()
         byte = torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage, 0, (1,), (1,))
         _scratch[stream.device].copy_(byte, non_blocking=True)
     sentry.announced += (stream._key,)

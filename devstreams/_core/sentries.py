@@ -16,6 +16,7 @@ import torch
 
 from devstreams._core import private, replays
 from devstreams._core.containers import PLAIN
+from devstreams._core.eager import eager
 from devstreams._core.event import Event
 from devstreams._core.finalizers import finalize
 from devstreams._core.holds import Hold
@@ -75,6 +76,7 @@ class Sentry:
         #: Whether all of it is known to be pinned, and whether a download of ours has filled it.
         self.pinned = self.written = False
 
+    @eager
     def __call__(self, nbytes: int) -> torch.UntypedStorage | None:
         """`resize_`, once the work that still uses the old memory is safe."""
         if (storage := self._storage()) is None:
@@ -92,6 +94,7 @@ class Sentry:
             observer.resized(storage)
         return storage
 
+    @eager  # A tensor may be freed inside a compiled function.
     def __del__(self) -> None:
         if self.loans:
             self._repay()

@@ -138,6 +138,7 @@ class Branch(Generic[T]):
             self._marked = pending.mark(new, self._done, self._origins)
         return tensors
 
+    @eager
     def __del__(self, finalize: Callable[..., None] = finalize) -> None:
         if self._origins:
             finalize(self._join_origins)
@@ -189,6 +190,9 @@ def fork(
             try:
                 try:
                     _torch.push_mode(watcher)
+                    # Autograd would guard a replay's gradient between streams, and break its pool.
+                    if replays.in_use(side) and torch.is_grad_enabled():
+                        watcher.give_up()
                     branch._result = call(*args, **kwargs)
                 finally:
                     _torch.pop_mode()

@@ -37,7 +37,6 @@ class Watcher(TorchFunctionMode):
     What it makes is noted only weakly, so that its temporaries are freed as they would be anyway.
     """
 
-    #: Whether the function has gone on without overlap, on the stream that it was forked from.
     gave_up = False
     saw_a_graph = False
     _made_gradients = False
@@ -100,8 +99,11 @@ class Watcher(TorchFunctionMode):
 
     def _give_up_for(self, tensor: torch.Tensor) -> None:
         """Autograd does not guard a wrapper's gradient, such as a `DTensor`, between streams."""
-        if not (torch.is_grad_enabled() and tensor.requires_grad) or has_own_memory(tensor):
-            return
+        if torch.is_grad_enabled() and tensor.requires_grad and not has_own_memory(tensor):
+            self.give_up()
+
+    def give_up(self) -> None:
+        """The function goes on without overlap, on the stream that it was forked from."""
         if self._stream._backend.current(self._stream.device_index) is self._stream:
             self.gave_up = True
             self._origin.wait_stream(self._stream)

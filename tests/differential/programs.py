@@ -7,7 +7,6 @@ import random
 import torch
 from models import MODELS, ROWS, WIDTH
 from subclasses import Tagged, Wrapper
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 import devstreams as ds
@@ -164,8 +163,6 @@ class Run:
             if "autocast" in program:
                 cache = "capture" not in program  # Torch's manual requires this.
                 stack.enter_context(torch.autocast(x.device.type, torch.float16, True, cache))
-            if "double backward" in program:  # The fused kernels have no second derivative.
-                stack.enter_context(sdpa_kernel(SDPBackend.MATH))
             if "saved-tensor hooks" in program:
                 hooks = (lambda saved: saved.detach().clone()), torch.clone
                 stack.enter_context(torch.autograd.graph.saved_tensors_hooks(*hooks))

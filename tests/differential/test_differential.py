@@ -11,6 +11,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from programs import SIDES, Run, draw
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import devstreams as ds
 
@@ -37,6 +38,8 @@ def program(seed, ds_device, tmp_path, monkeypatch):
             stack.callback(dist.destroy_process_group)
         if "compile" in program or "reduce-overhead" in program:
             stack.callback(torch.compiler.reset)
+        if "double backward" in program:  # The fused kernels have no second derivative.
+            stack.enter_context(sdpa_kernel(SDPBackend.MATH))
         yield program
 
 
