@@ -188,16 +188,7 @@ def fork(
         try:
             side.__enter__(getattr(fn, "__name__", type(fn).__name__) if observers else "")
             try:
-                try:
-                    _torch.push_mode(watcher)
-                    # Autograd would guard a replay's gradient between streams, and break its pool.
-                    if replays.in_use(side) and torch.is_grad_enabled():
-                        watcher.give_up()
-                    branch._result = call(*args, **kwargs)
-                finally:
-                    _torch.pop_mode()
-                    if watcher.gave_up:
-                        side.wait_stream(side._backend.current(side.device_index))
+                branch._result = watcher.run(call, args, kwargs)
             finally:
                 side.__exit__(None, None, None)
         finally:

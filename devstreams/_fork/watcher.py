@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 import torch
 from torch.overrides import TorchFunctionMode
 
-from devstreams._core import containers, private
+from devstreams._core import containers, private, replays
 from devstreams._core.containers import PLAIN, SCALARS, Memory, has_own_memory
 from devstreams._core.selection import set_stream
 from devstreams._core.stream import Stream
@@ -50,6 +50,24 @@ class Watcher(TorchFunctionMode):
         # The storages of the results. They are asked for only when a new tensor is met.
         self._own: set[weakref.ref[torch.UntypedStorage]] = set()
         self._unasked: _Tensors = {}
+
+    def run(self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Calls the branch's function. Its stream is current."""
+        stream = self._stream
+        try:
+            if replays.in_use(stream) and torch.is_grad_enabled():
+                # Autograd would guard a replay's gradient between streams, and break its pool. It
+                # is not even watched, since torch 2.11 can replay wrongly after a recompilation.
+                self._give_up()
+                return fn(*args, **kwargs)
+            try:
+                private.branches.push_mode(self)
+                return fn(*args, **kwargs)
+            finally:
+                private.branches.pop_mode()
+        finally:
+            if self.gave_up:
+                stream.wait_stream(stream._backend.current(stream.device_index))
 
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
@@ -100,9 +118,9 @@ class Watcher(TorchFunctionMode):
     def _give_up_for(self, tensor: torch.Tensor) -> None:
         """Autograd does not guard a wrapper's gradient, such as a `DTensor`, between streams."""
         if torch.is_grad_enabled() and tensor.requires_grad and not has_own_memory(tensor):
-            self.give_up()
+            self._give_up()
 
-    def give_up(self) -> None:
+    def _give_up(self) -> None:
         """The function goes on without overlap, on the stream that it was forked from."""
         if self._stream._backend.current(self._stream.device_index) is self._stream:
             self.gave_up = True
