@@ -159,7 +159,7 @@ def fork(
 
     `join()` on the result makes the current stream wait, and returns what `fn` returned. Whatever
     `fn` touches stays valid for as long as the branch needs it, the backward pass included. Until
-    the join, do not write to what `fn` uses, nor read what it writes.
+    the join, do not write to what `fn` uses, nor read what it changes in place.
 
     If `fn` raises, the branch is joined first. `stream=None` calls `fn` in place, with no overlap.
     """

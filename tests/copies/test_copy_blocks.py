@@ -339,3 +339,14 @@ def test_capturing_without_end_is_refused_before_it_takes_the_hosts_memory(run_p
             print(count, error)
     """
     assert run_python(program).startswith("16 captured calls of copy_blocks have kept 128 MiB")
+
+
+def test_more_long_lists_than_there_are_spare_tables_keep_their_indices(put, ds_stream, stalled):
+    source = put.noise(300, 64)
+    src, dst = put("pinned", source), put("device", put.noise(12, 300, 64, seed=1))
+    orders = [torch.arange(300).roll(shift) for shift in range(12)]
+    stalled(lambda: ds.copy_blocks(dst[0], src, range(300), orders[0], stream=ds_stream), 0.2)
+    for target, order in zip(dst, orders, strict=True):
+        done = ds.copy_blocks(target, src, range(300), order, stream=ds_stream)
+    done.synchronize()
+    assert torch.equal(dst.cpu(), torch.stack([source[order] for order in orders]))

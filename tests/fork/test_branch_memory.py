@@ -106,12 +106,14 @@ def test_what_the_function_left_in_an_object_is_safe_to_drop(ds_stream, ds_devic
     assert values(kept) == [6]
 
 
-def test_a_table_that_one_branch_caches_is_ready_for_the_next(ds_stream, full):
+@pytest.mark.parametrize("returned", [False, True], ids=["hidden", "also returned"])
+def test_a_table_that_one_branch_caches_is_ready_for_the_next(ds_stream, full, returned):
     one = full(1)
     table = functools.cache(lambda: one * 5)
     streams = ds.as_stream_list([ds_stream, ds.Stream()])
-    results = streams.map(lambda use: use(), [late(lambda: table() * 2), lambda: table() * 3])
-    assert [values(result) for result in results] == [[10], [15]]
+    first = table if returned else lambda: table() * 1
+    results = streams.map(lambda use: use(), [late(first), lambda: (table() * 3).cpu()])
+    assert [values(result) for result in results] == [[5], [15]]
 
 
 def test_the_functions_temporaries_are_freed_as_it_runs(ds_stream, full):
