@@ -1,5 +1,7 @@
 """A branch gives the serial program's results beside torch's other features."""
 
+import weakref
+
 import pytest
 import torch
 from hazards import SIZE, late, scribble, values
@@ -11,7 +13,7 @@ from devstreams.testing import stall
 
 WIDTH = 32
 not_simulated = pytest.mark.ds_backends("cpu", "cuda", "rocm")
-on_gpus = pytest.mark.ds_backends("cuda", "rocm")
+with_replays = pytest.mark.ds_backends("cuda", "rocm", "npu")
 
 
 @pytest.fixture
@@ -116,28 +118,48 @@ def test_a_transformers_cache_is_kept_while_a_branch_reads_it(ds_stream, ds_devi
     assert same([logits(ds_stream)], [logits(None)])
 
 
-@on_gpus
-@pytest.mark.ds_no_race_check("the checker does not compile")
-def test_replayed_functions_do_not_overlap(ds_stream, make):
-    a, b = (make().requires_grad_(False) for _ in range(2))
-    forked = torch.compile(lambda x: a(x), mode="reduce-overhead")
-    beside = torch.compile(lambda x: b(x) * 1, mode="reduce-overhead")
-    host = ds.empty_pinned(8, WIDTH)
-    for _ in range(5):
-        x = make(8)
-        torch.compiler.cudagraph_mark_step_begin()
-        branch = ds.fork(ds_stream, late(forked, 0.02), x)
-        torch.testing.assert_close(beside(x) + branch.join(), b(x) + a(x))
-    for _ in range(5):
-        x = make(8)
-        torch.compiler.cudagraph_mark_step_begin()
-        stall(ds_stream, 0.02)
-        done = ds.copy(host, beside(x), stream=ds_stream)
-        torch.compiler.cudagraph_mark_step_begin()
-        beside(x * 0)
-        done.synchronize()
-        torch.testing.assert_close(host, b(x).cpu())
+@pytest.fixture
+def replayed(ds_device):
+    """`replayed(fn)` is `fn` compiled into graphs that share one pool of memory."""
+    options = {"mode": "reduce-overhead"} if ds_device.type == "cuda" else {"backend": "npugraphs"}
+    yield lambda fn: torch.compile(fn, **options)
     torch.compiler.reset()
+
+
+def next_step(device):
+    mark = "cudagraph_mark_step_begin" if device.type == "cuda" else "npugraph_mark_step_begin"
+    getattr(torch.compiler, mark)()
+
+
+@with_replays
+@torch.no_grad()
+def test_replayed_functions_do_not_overlap(ds_stream, ds_device, full, replayed):
+    forked, beside = replayed(lambda x: (x * 2).tanh() * 0 + x), replayed(lambda x: x * x + x)
+    for value in range(5):
+        x = full(value)
+        next_step(ds_device)
+        branch = ds.fork(ds_stream, late(forked, 0.02), x)
+        assert values(beside(x) + branch.join()) == [value * value + 2 * value]
+
+
+@with_replays
+@torch.no_grad()
+def test_a_copy_of_a_replays_result_comes_before_the_next_replay(ds_stream, full, replayed):
+    double, host = replayed(lambda x: x + x), ds.empty_pinned(1024)
+    for value in range(5):
+        x, other = full(value), full(-1)
+        stall(ds_stream, 0.05)
+        next_step(x.device)
+        done = ds.copy(host, double(x), stream=ds_stream)
+        dropped = ds.empty_pinned(1024)
+        kept = weakref.ref(dropped.untyped_storage())
+        next_step(x.device)
+        last = double(other)
+        ds.copy(dropped, last, stream=ds_stream)
+        del dropped, last
+        assert kept() is not None or done.query()
+        done.synchronize()
+        assert values(host) == [2 * value]
 
 
 def test_a_compiled_function_may_replace_its_state(ds_stream, ds_device, full):

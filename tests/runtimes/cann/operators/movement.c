@@ -34,6 +34,12 @@ OPERATOR(InplaceCopy, (Tensor *self, Tensor *src), (self, src)) {
     return add_copy(plan, *self, *src);
 }
 
+OPERATOR(ForeachCopy, (TensorList *sources, TensorList *targets), (sources, targets)) {
+    for (uint64_t i = 0; i < sources->count; i++)
+        TRY(add_copy(plan, targets->items[i], sources->items[i]));
+    return ACL_SUCCESS;
+}
+
 OPERATOR(Cast, (Tensor *self, aclDataType dtype, Tensor *out), (self, dtype, out)) {
     return add_copy(plan, *out, *self);
 }
