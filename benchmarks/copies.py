@@ -206,7 +206,7 @@ def prefetching(bench):
 
 
 def random_shapes(bench, seed, count):
-    print(f"\n{count} random shapes from seed {seed}; the allowance is 10% plus 10 us")
+    print(f"\n{count} random shapes from seed {seed}; near means within 10% plus 10 us")
     rng, results = random.Random(seed), []
     for _ in range(count):
         places, dst, src = bench.random_views(rng)

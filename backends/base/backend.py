@@ -246,7 +246,7 @@ class Backend(Generic[S]):
 
     @property
     def max_streams(self) -> int | None:
-        """How many `Stream()`s of one priority can be alive on a device, if that is limited."""
+        """How many `Stream()`s of one priority can be alive on a device. The suite asks it."""
         return len(self.pool_keys(self.get_device(), 0))
 
     def create_stream(self, index: int, priority: int, **options: Any) -> Key:

@@ -26,9 +26,9 @@ _COMPUTABLE |= {torch.complex64, torch.complex128}
 class Side(NamedTuple):
     """All that a geometry depends on, of one tensor."""
 
+    strides: tuple[int, ...]
     kind: type
     shape: tuple[int, ...]
-    strides: tuple[int, ...]
     dtype: torch.dtype
     device: torch.device
 
@@ -124,7 +124,7 @@ def of_views(dst: Side, src: Side) -> Geometry:
 def of_layout(dst: Side, src: Side, layout: Layout) -> Geometry:
     """For the bytes of `layout`, from each tensor's first element."""
     bytewise = (
-        Side(torch.Tensor, layout.shape, layout.strides(of_src=of_src), torch.uint8, side.device)
+        Side(layout.strides(of_src=of_src), torch.Tensor, layout.shape, torch.uint8, side.device)
         for side, of_src in ((dst, False), (src, True))
     )
     found = of_views(*bytewise)

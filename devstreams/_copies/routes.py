@@ -38,9 +38,9 @@ _known: dict[tuple[object, ...], Any] = {}
 
 def recall(make: Callable[..., G], dst: torch.Tensor, src: torch.Tensor, *details: object) -> G:
     """`make` of the two tensors' `Side`s and the `details`, worked out once for each."""
-    try:
-        written = type(dst), dst.shape, dst.stride(), dst.dtype, dst.device
-        read = type(src), src.shape, src.stride(), src.dtype, src.device
+    try:  # The strides come first, since that use gives a `Pending` tensor its own type back.
+        written = dst.stride(), type(dst), dst.shape, dst.dtype, dst.device
+        read = src.stride(), type(src), src.shape, src.dtype, src.device
     except (AttributeError, RuntimeError):
         checks.check_dense(dst, src)
         raise

@@ -140,7 +140,7 @@ def graph_manager(trees: Any, index: int) -> Any:
     """What replays this thread's graphs on a device, or None. True if that cannot be told."""
     try:
         return trees.get_manager(index, create_if_none_exists=False)
-    except AssertionError:  # Only the thread that compiled, and autograd's, can have one.
+    except (AssertionError, RuntimeError):  # Only the importing thread and autograd's have one.
         return None
     except (AttributeError, TypeError):
         return True

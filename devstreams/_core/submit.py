@@ -1,4 +1,4 @@
-"""`submit`: the steps around every call that queues work."""
+"""`submit`: the steps around every copy, launch, stall and vendor's collective that we queue."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ def submit(
     inline: bool = False,
     touched: Callable[[], tuple[Views, Views]] | None = None,
 ) -> Event | None:
-    """Orders `stream`, tells the observers, runs `work`, moves version counters and protects.
+    """Orders `stream`, tells the observers, moves version counters, runs `work` and protects.
 
     `work` queues something on `stream`, and its arguments have been checked. `ordered` is whether
     the user gave `stream=`. `inline` work, such as an operator of torch's, is always called on this

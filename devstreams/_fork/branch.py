@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import weakref
 from collections.abc import Callable, Sequence
 from types import AsyncGeneratorType, CoroutineType, GeneratorType
@@ -169,7 +170,14 @@ def fork(
     side = stream if stream is None or isinstance(stream, Stream) else as_stream(stream)
     if side is None or not _CAN_WATCH:
         branch._result = fn(*args, **kwargs)
-        return branch
+    else:
+        _run_on(side, branch, fn, args, kwargs)
+    if type(branch._result) in _LAZY:
+        _refuse_lazy(fn, branch._result)
+    return branch
+
+
+def _run_on(side: Stream, branch: Branch[T], fn: Callable[..., T], args: Any, kwargs: Any) -> None:
     branch._stream = side
     torch.autocast_increment_nesting()
     in_autocast = torch.autocast_decrement_nesting() > 0
@@ -199,9 +207,6 @@ def fork(
         if branch._origins:
             branch._join(side, *origins)
         raise
-    if type(branch._result) in _LAZY:
-        _refuse_lazy(branch._result)
-    return branch
 
 
 def _without_cached_casts(fn: Callable[P, T]) -> Callable[P, T]:
@@ -218,9 +223,10 @@ def _without_cached_casts(fn: Callable[P, T]) -> Callable[P, T]:
     return call
 
 
-def _refuse_lazy(result: Any) -> None:
-    if type(result) is GeneratorType and result.gi_code.co_name == "<genexpr>":
-        return  # The function has run.
+def _refuse_lazy(fn: Any, result: Any) -> None:
+    body = getattr(fn, "forward", fn)
+    if type(result) is GeneratorType and not inspect.isgeneratorfunction(body):
+        return  # The function has run, and returned a generator.
     if type(result) is CoroutineType:
         result.close()
     raise TypeError(

@@ -34,7 +34,7 @@ class Pending(torch.Tensor):
     ) -> Any:
         if type(func) is MethodWrapperType or func in _SHAPES:
             with private.no_subclasses():
-                result = func(*args)
+                result = func(*args, **(kwargs or {}))
             if not isinstance(result, torch.Tensor):
                 return result
         for tensor in containers.tensors_in((args, kwargs)):

@@ -22,7 +22,8 @@ from devstreams._fork.inputs import Inputs, is_named
 
 _Tensor, _Parameter, _ref = torch.Tensor, torch.nn.Parameter, weakref.ref
 _DIM, _GRAD = torch.Tensor.dim, torch.Tensor.grad
-_BACKWARD = torch.Tensor.backward, torch.autograd.backward
+_LOAD: Any = torch.Tensor.module_load
+_SPECIAL = _LOAD, torch.Tensor.backward, torch.autograd.backward
 _is_traced = torch.compiler.is_dynamo_compiling
 _SEQUENCES = frozenset((list, tuple))
 _GONE: Any = type(None)  # Calling it gives None, as calling a dead reference does.
@@ -85,12 +86,9 @@ class Watcher(TorchFunctionMode):
             result = func(*args)
         else:
             self._meet_argument(func, [*kwargs.values()])
-            if func in _BACKWARD:  # It adds to gradients and makes them, out of sight.
-                self.meet(self._gradients())
+            if func in _SPECIAL:
+                return self._call_special(func, args, kwargs)
             result = func(*args, **kwargs)
-            if func in _BACKWARD:
-                self._made_gradients = True
-                self._note(self._gradients())
         if type(func) is MethodWrapperType:  # An attribute such as `grad`, which is not new.
             self._meet_attribute(func, args, result)
         elif type(result) is _Tensor:
@@ -102,6 +100,18 @@ class Watcher(TorchFunctionMode):
         elif func is _DIM:
             fast_paths.keep(sys._getframe(1), Watcher)
         return result
+
+    def _call_special(self, func: Any, args: tuple[Any, ...], kwargs: Any) -> Any:
+        if func is _LOAD:  # A swap follows, which weak references forbid.
+            for notes in (self._seen, self._results, self._unasked):
+                notes.pop(id(args[0]), None)
+            return func(*args, **kwargs)
+        # A backward pass adds to gradients and makes them, out of sight.
+        self.meet(self._gradients())
+        func(*args, **kwargs)
+        self._made_gradients = True
+        self._note(self._gradients())
+        return None
 
     def _meet_argument(self, func: object, value: Any) -> None:
         if type(value) in _SEQUENCES:

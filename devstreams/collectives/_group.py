@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 
 from devstreams._core import containers
+from devstreams._core.errors import DevStreamsError
 from devstreams._core.lifetime import protect
 from devstreams._core.stream import Stream
 
@@ -53,7 +54,7 @@ class Group:
     def __enter__(self) -> Group:
         if (self._others or self._on_host) and self._current._capturing():
             if self._on_host:
-                raise RuntimeError(
+                raise DevStreamsError(
                     "a collective with a host tensor waits, so it cannot be captured"
                 )
             # A stream in a capture may wait only for streams that are in it too.

@@ -1,6 +1,7 @@
 """A branch gives the serial program's results beside torch's other features."""
 
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -144,6 +145,20 @@ def test_replayed_functions_do_not_overlap(ds_stream, ds_device, full, replayed)
 
 @with_replays
 @torch.no_grad()
+def test_other_threads_fork_and_copy_beside_replays(ds_stream, ds_device, full, replayed):
+    x, host = full(2), ds.empty_pinned(1024)
+    replayed(lambda x: x + x)(x)
+
+    def work():
+        ds.copy(host, ds.fork(ds_stream, torch.neg, x).join(), stream=ds_stream).synchronize()
+
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(work).result()
+    assert values(host) == [-2]
+
+
+@with_replays
+@torch.no_grad()
 def test_a_copy_of_a_replays_result_comes_before_the_next_replay(ds_stream, full, replayed):
     double, host = replayed(lambda x: x + x), ds.empty_pinned(1024)
     for value in range(5):
@@ -205,12 +220,16 @@ def test_a_lazy_module_can_be_forked(ds_stream, ds_device, make):
 
 def test_a_branch_may_swap_a_modules_weights(ds_stream, ds_device, full):
     module = torch.nn.ParameterList([full(3), Wrapper(full(4))])
+    holder = torch.nn.Module()
+    holder.register_buffer("mean", full(0))
     torch.__future__.set_swap_module_params_on_conversion(True)
     try:
         ds.fork(ds_stream, module.half).join()
+        ds.fork(ds_stream, holder.load_state_dict, {"mean": full(5)}).join()
     finally:
         torch.__future__.set_swap_module_params_on_conversion(False)
     assert (module[0].dtype, values(module[0]), values(module[1].inner)) == (torch.half, [3], [4])
+    assert values(holder.mean) == [5]
 
 
 def test_a_branch_may_keep_a_view_that_autograd_cannot_use(ds_stream, full):

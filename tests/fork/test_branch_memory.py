@@ -164,8 +164,9 @@ def test_a_generator_function_is_refused_before_it_runs(ds_stream):
     def steps():
         yield pytest.fail("not called")
 
-    with pytest.raises(TypeError, match="generator"):
-        ds.fork(ds_stream, steps)
+    for stream in (ds_stream, None):
+        with pytest.raises(TypeError, match="generator"):
+            ds.fork(stream, steps)
 
 
 @pytest.mark.parametrize("reader", ["operator", "copy", "data"])
@@ -175,7 +176,8 @@ def test_a_table_that_a_branch_caches_is_ready_for_the_caller(ds_stream, full, r
     fn = (lambda: setattr(holder, "data", one * 5)) if reader == "data" else lambda: table() * 2
     branch = ds.fork(ds_stream, late(fn))
     if reader == "copy":
-        ds.copy(host, table(), stream=ds.Stream()).synchronize()
+        method = ds.plan_copy(host, one).alternatives[0]
+        ds.copy(host, table(), stream=ds.Stream(), method=method).synchronize()
     assert values(host if reader == "copy" else holder if reader == "data" else table() * 1) == [5]
     branch.join()
     assert type(table()) is type(holder) is torch.Tensor
@@ -184,7 +186,7 @@ def test_a_table_that_a_branch_caches_is_ready_for_the_caller(ds_stream, full, r
 def test_what_a_branch_leaves_behind_costs_no_overlap_until_it_is_used(vendor, ds_stream, full):
     cache, x = Holder(None), full(1)
     branch = ds.fork(ds_stream, late(lambda: setattr(cache, "tensor", x * 2), 0.3))
-    assert (cache.tensor.shape, cache.tensor.size(0), values(x)) == ((1024,), 1024, [1])
+    assert (cache.tensor.shape, cache.tensor.size(dim=0), values(x)) == ((1024,), 1024, [1])
     assert not ds_stream.query()
     branch.join()
     assert type(cache.tensor) is torch.Tensor
@@ -258,3 +260,7 @@ def test_record_stream_works_under_functionalize(ds_stream, ds_device, full):
     scribble(ds_device)
     ds_stream.synchronize()
     assert values(result) == [6]
+
+
+def test_a_function_may_return_a_generator(ds_stream):
+    assert len([*ds.fork(ds_stream, lambda: torch.nn.Linear(1, 1).parameters()).join()]) == 2

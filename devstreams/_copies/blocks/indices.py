@@ -12,7 +12,6 @@ import torch
 from numpy.typing import NDArray
 
 from devstreams._core.arguments import describe
-from devstreams._core.observer import observers
 from devstreams.backends.base import Integers
 
 #: A list, a host tensor or an array, of integers.
@@ -54,9 +53,6 @@ def _as_array(name: str, index: object) -> Integers:
             raise ValueError(f"{name} must be a dense tensor, not a {index.layout} one")
         if index.dtype not in _INTEGERS and index.numel():  # `torch.tensor([])` holds floats.
             raise TypeError(f"{name} must hold integers, not {index.dtype}")
-        # The race checker sees the read below, but not our own call of `tolist`.
-        if index.ndim == 1 and index.numel() <= _FEW and not observers:
-            return _from_sequence(name, index.tolist())
         values = np.from_dlpack(index)  # `.numpy()` would make its storage unresizable.
     elif isinstance(index, np.ndarray):
         values = index
