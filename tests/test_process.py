@@ -128,3 +128,33 @@ def test_the_demo_matches_its_serial_run(ds_device, run_python):
     report = run_python(MAIN, "demo", "--device", str(ds_device), "--width", "512")
     assert "matches the serial run" in report
     assert f"backend     {ds_device.type}" in report.replace("rocm", "cuda")
+
+
+FORKED = """
+    import os, sys, torch
+    import devstreams as ds
+
+    exec(sys.argv[1])
+    if os.fork() == 0:
+        try:
+            print(ds.Stream().device.type, flush=True)
+        except ds.BackendUnavailableError as error:
+            print(error, flush=True)
+        target, on_cpu = torch.zeros(2), ds.Stream.unpack(*ds.Stream("cpu").pack())
+        ds.copy(target, torch.ones(2)).wait(on_cpu)
+        print(target.tolist(), flush=True)
+        os._exit(0)
+    assert os.wait()[1] == 0
+"""
+
+
+@pytest.mark.parametrize(
+    "before", ["ds.available_backends()", "ds.Stream()", "torch.ones(1).to('{}')"]
+)
+def test_a_child_keeps_its_accelerator_or_says_that_it_is_lost(ds_backend, run_python, before):
+    if ds_backend.name not in ("cuda", "npu"):
+        pytest.skip("it needs an accelerator that a new process finds by itself")
+    kind = ds_backend.device_type
+    found, copied = run_python(FORKED, before.format(kind)).splitlines()
+    assert copied == "[1.0, 1.0]"
+    assert found == kind if before == "ds.available_backends()" else "forked" in found

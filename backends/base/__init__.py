@@ -10,6 +10,7 @@ from devstreams._core.daemon import Bell, Daemon
 from devstreams._core.eager import eager
 from devstreams._core.exports import publish
 from devstreams._core.finalizers import PerThread, in_finalizer
+from devstreams._core.observer import Indexed, Observer, observe
 from devstreams._core.private import PrivateNames, private_or
 from devstreams._core.strides import Axis, Layout, addresses
 from devstreams.backends.base.backend import Backend, DeviceLike
@@ -25,17 +26,52 @@ from devstreams.backends.base.copies import (
 )
 from devstreams.backends.base.driver import Api, Constant, Driver, Prototype
 from devstreams.backends.base.elf import check_whole
-from devstreams.backends.base.event import EventPrimitives
+from devstreams.backends.base.event import EventPrimitives, generic_event_id
 from devstreams.backends.base.kernels import Binary, Grid, KernelLoader, LoadedBinary
 from devstreams.backends.base.stream import Key, PackedStream, StreamPrimitives
 from devstreams.backends.base.tracing import TraceLog, Tracer
 
 __all__ = [
-    "D2D", "D2H", "H2D", "H2H", "Api", "Axis", "Backend", "Bell", "Binary", "Constant",
-    "CopyEngine", "Daemon", "DeviceLike", "Driver", "EventPrimitives", "Grid", "Integers",
-    "KernelLoader", "Key", "Layout", "Limits", "LoadedBinary", "PackedStream", "PagedCache",
-    "PerThread", "PrivateNames", "Prototype", "StreamPrimitives", "TraceLog", "Tracer",
-    "addresses", "check_whole", "eager", "flag", "in_finalizer", "integer", "private_or",
+    "D2D",
+    "D2H",
+    "H2D",
+    "H2H",
+    "Api",
+    "Axis",
+    "Backend",
+    "Bell",
+    "Binary",
+    "Constant",
+    "CopyEngine",
+    "Daemon",
+    "DeviceLike",
+    "Driver",
+    "EventPrimitives",
+    "Grid",
+    "Indexed", "Integers",
+    "KernelLoader",
+    "Key",
+    "Layout",
+    "Limits",
+    "LoadedBinary",
+    "Observer",
+    "PackedStream",
+    "PagedCache",
+    "PerThread",
+    "PrivateNames",
+    "Prototype",
+    "StreamPrimitives",
+    "TraceLog",
+    "Tracer",
+    "addresses",
+    "check_whole",
+    "eager",
+    "flag",
+    "generic_event_id",
+    "in_finalizer",
+    "integer",
+    "observe",
+    "private_or",
 ]  # fmt: skip
 
 publish(__name__, {name: globals()[name] for name in __all__})

@@ -15,11 +15,12 @@ from typing_extensions import TypeVar
 from devstreams._core.arguments import describe, integer
 from devstreams._core.errors import BackendUnavailableError, DevStreamsError
 from devstreams.backends.base.copies import CopyEngine
+from devstreams.backends.base.event import generic_event_id
 from devstreams.backends.base.kernels import KernelLoader
 from devstreams.backends.base.stream import Key, PackedStream, StreamPrimitives
 from devstreams.backends.base.tracing import Tracer
 
-#: A `torch.device`, a string such as `"cuda:1"`, an index, or None for the current device.
+#: A `torch.device`, a string such as `"cuda:1"`, an index, or None or -1 for the current device.
 DeviceLike: TypeAlias = torch.device | str | int | None
 
 S = TypeVar("S", bound=StreamPrimitives, default=Any)
@@ -66,10 +67,20 @@ class Backend(Generic[S]):
         self.copy_engine = CopyEngine()
         self.kernel_loader: KernelLoader | None = None
         self.tracer = Tracer()
+        #: Torch's setting for calls that block the host: 0 allows, 1 warns and 2 raises.
+        self.sync_debug_mode: Callable[[], int] = getattr(self.module, "get_sync_debug_mode", int)
         self._default_keys: dict[int, Key] = {}
         self._torch_pools: dict[tuple[Any, ...], list[Key]] = {}
         self._unclaimed: dict[tuple[Any, ...], list[Key]] = {}
         self._raw: dict[int, torch.Tensor] = {}
+
+    @classmethod
+    def is_present(cls) -> bool:
+        """Whether it is known to be usable without starting its driver, which `os.fork` loses.
+
+        If not, `available_backends` tries the constructor.
+        """
+        return False
 
     def __repr__(self) -> str:
         return f"<devstreams backend {self.name!r}>"
@@ -118,9 +129,9 @@ class Backend(Generic[S]):
             raise TypeError(
                 f"a device is a torch.device, a string, an index or None, not {describe(device)}"
             )
-        if number is None:
+        position = -1 if number is None else integer("a device index", number)
+        if position == -1:  # As in torch.
             return self.get_device()
-        position = integer("a device index", number)
         if not 0 <= position < len(self.devices):
             raise ValueError(
                 f"there is no device {position}: the {self.name} backend has devices 0 to "
@@ -303,6 +314,28 @@ class Backend(Generic[S]):
         `op` is `"broadcast"`, from the first tensor, or the reduction of an all-reduce.
         """
         return None
+
+    # Events
+
+    def new_event(
+        self, index: int, *, enable_timing: bool, blocking: bool, interprocess: bool, external: bool
+    ) -> Any:
+        """An event of torch's with these options, or `DevStreamsError` for one that it cannot have.
+
+        With either of the last two, it must be ready to be waited for before any record.
+        """
+        if interprocess or external:
+            option = "interprocess" if interprocess else "external"
+            raise DevStreamsError(f"the {self.name} backend has no {option} events")
+        return torch.Event(self.devices[index], enable_timing=enable_timing)
+
+    def open_event(self, index: int, handle: bytes) -> Any:
+        """Torch's event for another process's `ipc_handle()`, or `ValueError` for a bad handle."""
+        raise DevStreamsError(f"the {self.name} backend has no interprocess events")
+
+    def event_handle(self, event: Any) -> int:
+        """The driver's handle behind a twin, or behind one of our events that has none."""
+        return generic_event_id(event)
 
     # Memory
 

@@ -81,6 +81,10 @@ class CpuBackend(Backend[CpuStream]):
 
     restore_device = exchange_device
 
+    def new_event(self, index: int, **options: bool) -> CpuEvent:
+        super().new_event(index, **options)
+        return CpuEvent(self.devices[index])
+
     def synchronize_device(self, index: int) -> None:
         """Every CPU stream is ours, so `synchronize` has waited for them all."""
 

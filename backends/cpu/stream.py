@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from devstreams import DevStreamsError, Event, Stream
-from devstreams.backends.base import EventPrimitives
 from devstreams.backends.cpu.worker import Point, Worker
 
 if TYPE_CHECKING:
@@ -31,11 +30,11 @@ class CpuEvent(Event):
     def _raise_failure(self) -> None:
         self._point.raise_failure()
 
-    def _new_clock(self, device: torch.device) -> torch.Event:
-        return torch.Event.__new__(CpuEvent, device)
+    def _record_twin(self, stream: CpuStream) -> None:
+        stream._record(self._twin)
 
-    def _until(self, end: EventPrimitives) -> float:
-        return float(end._clock._point.time - self._clock._point.time) * 1e3
+    def _between(self, start: Any, end: Any) -> float:
+        return float(end._point.time - start._point.time) * 1e3
 
 
 class CpuStream(Stream):

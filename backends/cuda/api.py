@@ -23,6 +23,12 @@ API = Api(
         "destroy_event": Prototype("cuEventDestroy_v2", (c_void_p,)),
         "record_event": Prototype("cuEventRecord", (c_void_p, c_void_p)),
         "wait_event": Prototype("cuStreamWaitEvent", (c_void_p, c_void_p, c_uint)),
+        "green_context": Prototype("cuStreamGetGreenCtx", (c_void_p, POINTER(c_void_p))),
+        "context_device": Prototype("cuCtxGetDevice", (POINTER(c_int),)),
+        "retain_primary": Prototype("cuDevicePrimaryCtxRetain", (POINTER(c_void_p), c_int)),
+        "release_primary": Prototype("cuDevicePrimaryCtxRelease_v2", (c_int,)),
+        "push_context": Prototype("cuCtxPushCurrent_v2", (c_void_p,)),
+        "pop_context": Prototype("cuCtxPopCurrent_v2", (POINTER(c_void_p),)),
         "exchange_capture_mode": Prototype("cuThreadExchangeStreamCaptureMode", (POINTER(c_int),)),
     },
     constants={

@@ -5,19 +5,31 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Sequence
 from ctypes import byref, c_int, c_void_p
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import torch
 
-from devstreams import BackendUnavailableError, DeviceGuard, Event
-from devstreams.backends.base import Api, Backend, Driver, Key, PackedStream
-from devstreams.backends.gpu import nccl
+from devstreams import BackendUnavailableError, DeviceGuard
+from devstreams.backends.base import (
+    Api,
+    Backend,
+    Driver,
+    Key,
+    PackedStream,
+    generic_event_id,
+    private_or,
+)
+from devstreams.backends.gpu import nccl, sanitizer
+from devstreams.backends.gpu.event import GpuEvent
 from devstreams.backends.gpu.private import GpuPrivate
 from devstreams.backends.gpu.stream import GpuStream
 from devstreams.backends.gpu.tracing import GpuTracer
 
 # A pool stream's id is odd, and packs 4 bits of priority and 5 of position above that bit.
 _POOL_IDS = range(1, 1 << 10, 2)
+# CU_IPC_HANDLE_SIZE, and HIP_IPC_HANDLE_SIZE.
+_IPC_HANDLE_BYTES = 64
+_POISONS = "available_backends starts the driver, so a forked child has no GPU"
 
 
 class _CaptureMode:
@@ -41,11 +53,13 @@ class GpuBackend(Backend[GpuStream]):
 
     device_type = "cuda"
     device_code = 1
-    event_class = Event
+    event_class = GpuEvent
     max_streams = None
     calls_can_block = True
     graph_trees = "torch._inductor.cudagraph_trees"
     api: ClassVar[Api]
+    #: The attribute of `torch.version` that a build for this vendor sets.
+    toolkit: ClassVar[str] = "hip"
 
     def __init__(self, driver: Driver) -> None:
         super().__init__()
@@ -67,6 +81,14 @@ class GpuBackend(Backend[GpuStream]):
         self.exchange_mode = driver.bare(functions["exchange_capture_mode"], keep_gil=True)
         self.not_ready = self.api.constants["not_ready"].value
         self.relaxed = self.api.constants["relaxed_capture"].value
+        sanitizer.inform_once_imported(self.tracer)
+
+    @classmethod
+    def is_present(cls) -> bool:
+        # Until torch has started the driver, it counts devices without it.
+        lost = private_or("torch.cuda:_is_in_bad_fork", lambda: True, _POISONS)
+        built = getattr(torch.version, cls.toolkit) is not None
+        return built and not lost() and torch.cuda.device_count() > 0
 
     @staticmethod
     def require_device() -> None:
@@ -93,21 +115,53 @@ class GpuBackend(Backend[GpuStream]):
         thread is stuck in a launch, and recording blocks on a full stream. So a trial without the
         GIL comes first, and the record goes to a stream that is always idle.
         """
-        if not event.event_id:
-            if index not in self._idle_streams:
-                self._idle_streams[index] = self.stream_for(self.create_stream(index, 0))
-            trial = c_void_p()
-            if self._create_event(byref(trial), self.api.constants["no_timing"].value):
-                self.activate()  # This thread had no context. That makes an event too.
-            else:
-                self._destroy_event(trial)
-            torch.Event.record(event, self._idle_streams[index])
-        return c_void_p.from_param(event.event_id)
+        if not generic_event_id(event):
+            idle, trial = self._idle_stream(index), c_void_p()
+            with self.whole_device():
+                if self._create_event(byref(trial), self.api.constants["no_timing"].value):
+                    self.activate()  # This thread had no context. That makes an event too.
+                else:
+                    self._destroy_event(trial)
+                torch.Event.record(event, idle)
+        return c_void_p.from_param(generic_event_id(event))
+
+    def _idle_stream(self, index: int) -> GpuStream:
+        if index not in self._idle_streams:
+            self._idle_streams[index] = self.stream_for(self.create_stream(index, 0))
+        return self._idle_streams[index]
+
+    def new_event(self, index: int, **options: bool) -> torch.cuda.Event:
+        event = torch.cuda.Event(**options)  # type: ignore[no-untyped-call]
+        if options["interprocess"] or options["external"]:
+            # Torch makes the driver's event at the first record, and skips any wait before that.
+            with self.selected(self._idle_stream(index)._key), self.polling():
+                event.record()
+                event.synchronize()
+        return event
+
+    def open_event(self, index: int, handle: bytes) -> Any:
+        if len(handle) != _IPC_HANDLE_BYTES:
+            raise ValueError(f"a handle has {_IPC_HANDLE_BYTES} bytes, not {len(handle)}")
+        try:
+            return cast("Any", torch.cuda.Event).from_ipc_handle(self.devices[index], handle)
+        except RuntimeError as error:
+            reason = str(error).partition("\n")[0]
+            raise ValueError(
+                f"the handle is not that of an event of another live process ({reason})"
+            ) from None
+
+    def event_handle(self, event: Any) -> int:
+        return event.cuda_event if type(event) is torch.cuda.Event else generic_event_id(event)
+
+    def whole_device(self) -> contextlib.AbstractContextManager[object]:
+        """A context for making streams and events, which are recycled to any part of a program."""
+        return contextlib.nullcontext()
 
     def _call(self, index: int, name: str, *arguments: object) -> None:
         with DeviceGuard(self, index):
             self.activate()
-            self.driver.checked(self.api.functions[name])(*arguments)
+            with self.whole_device():
+                self.driver.checked(self.api.functions[name])(*arguments)
 
     def device_priorities(self, index: int) -> tuple[int, int]:
         if index not in self._priorities:

@@ -11,6 +11,7 @@ _QUICKER = {
     "get_device": "_cuda_getDevice",
     "exchange_device": "_cuda_exchangeDevice",
     "restore_device": "_cuda_maybeExchangeDevice",
+    "sync_debug_mode": "_cuda_get_sync_debug_mode",
 }
 
 _SENT = "a tensor that was sent to another process is not guarded"

@@ -11,7 +11,14 @@ from typing import Any
 
 import torch
 
-from devstreams.backends.base import Backend, PrivateNames, TraceLog, Tracer, eager
+from devstreams.backends.base import (
+    Backend,
+    PrivateNames,
+    TraceLog,
+    Tracer,
+    eager,
+    generic_event_id,
+)
 
 
 class GpuTracer(Tracer):
@@ -49,4 +56,7 @@ class GpuTracer(Tracer):
         self._callbacks = []
 
     def event_key(self, event: Any) -> int:
-        return int(event.cuda_event if isinstance(event, torch.cuda.Event) else event.event_id)
+        if isinstance(event, torch.cuda.Event):
+            return event.cuda_event
+        is_open = getattr(event, "_is_open", False)
+        return int(event.event_id) if is_open else generic_event_id(event)

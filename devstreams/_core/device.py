@@ -58,7 +58,7 @@ def device(device: DeviceLike) -> DeviceGuard:
 
     `d` is a `torch.device`, a string, an index of the default backend, or None for no change.
     """
-    if type(device) is int:
+    if type(device) is int and device >= 0:
         try:
             return _guards[registry.default][device]
         except KeyError:

@@ -2,38 +2,41 @@
 
 from __future__ import annotations
 
-import asyncio
-import contextlib
-import functools
-import logging
 import math
-from collections.abc import Callable, Generator
+from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import torch
 from typing_extensions import Self
 
-from devstreams._core import registry, scopes
+from devstreams._core import registry
 from devstreams._core.arguments import describe, flag
 from devstreams._core.eager import eager, refuse_tracing
 from devstreams._core.errors import DevStreamsError
 from devstreams._core.holds import Hold, serials
-from devstreams._core.monitor import Notice, monitor
+from devstreams._core.monitor import Notice
+from devstreams._core.notifying import Notifying
 from devstreams._core.observer import observers
+from devstreams._core.profiler import in_row, is_profiling
 from devstreams._core.stream import NEVER_RECORDED, Stream, StreamLike, as_stream
-from devstreams._core.waiting import check_host_wait, timed_out
-from devstreams.backends.base import Backend, DeviceLike, EventPrimitives
+from devstreams._core.waiting import check_host_wait, refuse_in_capture, timed_out
+from devstreams.backends.base import Backend, DeviceLike
 
-_log = logging.getLogger("devstreams")
 _allocate = torch.Event.__new__
 
 
-class Event(EventPrimitives):
-    """`Event(device=None, enable_timing=False)` marks a point in a stream's work.
+class Event(Notifying):
+    """`Event(device=None, enable_timing=False, *, ...)` marks a point in a stream's work.
 
     It is a `torch.Event`, so every kind of stream can wait for it. The host waits with
     `synchronize` or `await`. Copies return one, and so does `Stream.record_event`. Without a
     device index, the first `record` chooses the device. `enable_timing` allows `elapsed_time`.
+
+    With `blocking`, a thread that waits sleeps and does not spin. With `interprocess`, other
+    processes can open it by its `ipc_handle`. With `external`, a graph that captures a record or a
+    wait does that at each replay, so it can be ordered with work outside it. Those two kinds belong
+    to the current device unless one is named, and may be waited for before any record. A backend
+    that lacks one raises `DevStreamsError`.
     """
 
     # Every event sets these. The rest are in a dictionary, which most events never need.
@@ -44,7 +47,8 @@ class Event(EventPrimitives):
 
     _backend: Backend[Stream]
     _index: int | None
-    # Where and in which order it was last recorded, and whether that went into a graph.
+    # Where and in which order it was last recorded, and whether that went into a graph. The serial
+    # of an open event is always 0.
     _stream: Stream | None
     _serial: int
     _captured: bool
@@ -52,19 +56,75 @@ class Event(EventPrimitives):
     _finished: int
     # What depends on that record.
     _duties: list[Hold | Notice]
+    _timed = _external = False
+    _ipc_handle: bytes | None = None
 
     @eager
-    def __new__(cls, device: DeviceLike = None, enable_timing: bool = False) -> Self:
+    def __new__(
+        cls,
+        device: DeviceLike = None,
+        enable_timing: bool = False,
+        *,
+        blocking: bool = False,
+        interprocess: bool = False,
+        external: bool = False,
+    ) -> Self:
         backend, index = registry.resolve(device)
+        self = cls._unrecorded(backend, index)
+        if not registry.names_an_index(device):
+            self._index = None
+        if not (enable_timing is blocking is interprocess is external is False):
+            options = {
+                "enable_timing": enable_timing, "blocking": blocking,
+                "interprocess": interprocess, "external": external,
+            }  # fmt: skip
+            self._configure(index, {name: flag(name, value) for name, value in options.items()})
+        return self
+
+    def _configure(self, index: int, options: dict[str, bool]) -> None:
+        if options["enable_timing"] and options["interprocess"]:
+            raise ValueError("an interprocess event cannot keep the time")
+        self._twin = self._backend.new_event(index, **options)
+        self._timed, self._blocking = options["enable_timing"], options["blocking"]
+        self._external = options["external"]
+        if options["interprocess"] or options["external"]:
+            self._open(index, self._twin.ipc_handle() if options["interprocess"] else None)
+
+    def _open(self, index: int, handle: bytes | None) -> None:
+        """Others may record it, so it has no place among the records of a stream."""
+        self._is_open, self._index, self._serial, self._ipc_handle = True, index, 0, handle
+        self._stream = self._backend.default(index)
+        ForkingPickler.register(type(self), _reduce)
+
+    @classmethod
+    @eager
+    def from_ipc_handle(cls, device: DeviceLike, handle: bytes) -> Self:
+        """The event whose `ipc_handle()` another process, which must still live, has sent.
+
+        Either process may record it, and the other's waits are then for that record. A handle that
+        cannot be opened raises `ValueError`.
+        """
+        if not isinstance(handle, bytes | bytearray | memoryview):
+            raise TypeError(f"handle must be bytes, not {describe(handle)}")
+        backend, index = registry.resolve(device)
+        self = cls._unrecorded(backend, index)
+        self._twin = backend.open_event(index, bytes(handle))
+        self._open(index, bytes(handle))
+        return self
+
+    def ipc_handle(self) -> bytes:
+        """What `from_ipc_handle` takes. `torch.multiprocessing` sends an event this way."""
+        if self._ipc_handle is None:
+            raise DevStreamsError("only an event made with interprocess=True can leave its process")
+        return self._ipc_handle
+
+    @classmethod
+    def _unrecorded(cls, backend: Backend, index: int) -> Self:
         kind = cls if issubclass(cls, backend.event_class) else backend.event_class
         if not issubclass(kind, cls):
             raise TypeError(f"{cls.__name__} must derive from {kind.__name__}, its backend's class")
         self = kind._blank(backend, index)
         self._stream, self._serial, self._captured = None, -1, False
-        if not registry.names_an_index(device):
-            self._index = None
-        if flag("enable_timing", enable_timing):
-            self._clock = self._new_clock(backend.devices[index])
         return self
 
     @classmethod
@@ -82,6 +142,16 @@ class Event(EventPrimitives):
             return self._backend.devices[self._index]
         return torch.device(self._backend.device_type)
 
+    @property
+    def native_handle(self) -> int:
+        """The driver's event, with all the options, or 0 while there is none.
+
+        Other libraries may wait for it. Let them record only an external one.
+        """
+        return self._backend.event_handle(self if self._twin is None else self._twin)
+
+    event_id = native_handle
+
     def __eq__(self, other: object) -> bool:
         if other is not self:
             return NotImplemented
@@ -93,6 +163,8 @@ class Event(EventPrimitives):
 
     def __repr__(self) -> str:
         place = "not recorded" if self._stream is None else f"on {self._stream!r}"
+        if self._is_open:
+            place = "external" if self._external else "interprocess"
         return f"<Event for {self.device}, {place}>"
 
     def _target(self, stream: StreamLike | None, index: int) -> Stream:
@@ -115,9 +187,15 @@ class Event(EventPrimitives):
             self._index = target.device_index
         elif index != target.device_index:
             raise ValueError(f"the event is for {self.device}, but the stream is {target!r}")
-        if self._clock is not None:
-            target._record(self._clock)
-        self._record_on(target)
+        if self._twin is not None:
+            self._record_twin(target)
+        if self._is_open:
+            captured = target._capturing()
+            if not captured:
+                target._record(self)  # For `torch.Stream.wait_event`, which cannot see the twin.
+            self._stream, self._captured = target._shared, captured and not self._external
+        else:
+            self._record_on(target)
         for observer in observers:
             observer.recorded(target, self)
 
@@ -162,7 +240,7 @@ class Event(EventPrimitives):
         if (serial == self._finished and not observers) or self._stream is None:
             return True
         if self._captured:
-            check_host_wait(self._stream, None, captured=True)
+            refuse_in_capture(self._stream, captured=True)
         with self._backend.polling():
             if not self._done():
                 return False
@@ -177,72 +255,34 @@ class Event(EventPrimitives):
         It raises `DevStreamsError` in a graph capture, and if the event was never recorded.
         """
         serial = self._serial
-        self._block(check_host_wait(self._recorded_on(), timeout, self._captured))
+        limit = check_host_wait(self._recorded_on(), timeout, self._captured)
+        if is_profiling():
+            in_row("synchronize", self._block, limit)
+        else:
+            self._block(limit)
         self._reached(serial)
 
     @eager
     def elapsed_time(self, end: torch.Event) -> float:
         """Milliseconds from this event to `end`, after waiting for both.
 
-        Both must have been made with `enable_timing=True`, and recorded on one device.
+        Both must have been made with `enable_timing=True`, and recorded on one device. `end` may be
+        one of the vendor's events.
         """
-        if not isinstance(end, Event):
-            raise TypeError(f"end must be a devstreams.Event, not {describe(end)}")
-        if self._clock is None or end._clock is None:
+        if not isinstance(end, torch.Event):
+            raise TypeError(f"end must be an Event, ours or the vendor's, not {describe(end)}")
+        if not self._timed or (isinstance(end, Event) and not end._timed):
             raise ValueError("both events must be made with enable_timing=True")
-        if self._recorded_on().device != end._recorded_on().device:
+        if isinstance(end, Event):
+            end._recorded_on()
+        elif end.device is None or end.device.index is None:
+            self._recorded_on()._check_event(end)
+            raise DevStreamsError(NEVER_RECORDED)
+        if self._recorded_on().device != end.device:
             raise ValueError(f"the events are on two devices, {self.device} and {end.device}")
         self.synchronize()
         end.synchronize()
-        return self._until(end)
-
-    @eager
-    def add_done_callback(self, fn: Callable[[Self], object]) -> None:
-        """Calls `fn(event)` on our callback thread once the work is done, or has failed.
-
-        Callbacks run one at a time, and may use streams. An exception that `fn` raises is logged
-        to the `devstreams` logger.
-        """
-        if not callable(fn):
-            raise TypeError(f"fn must be callable, not {describe(fn)}")
-        check_host_wait(self._recorded_on(), None, self._captured)
-        self._notify(functools.partial(monitor.call, functools.partial(self._report, fn)))
-
-    def _notify(self, action: Callable[[], object]) -> None:
-        notice = Notice(self, action)
-        self._duties.append(notice)
-        monitor.notify(notice)
-
-    def _report(self, fn: Callable[[Self], object]) -> None:
-        for observer in observers:
-            observer.reached(self)
-        try:
-            fn(self)
-        except BaseException:  # Even SystemExit must not end the thread that others share.
-            _log.exception("the callback %r of %r failed", fn, self)
-
-    def __await__(self) -> Generator[Any, None, None]:
-        """Waits without blocking the asyncio loop. Cancelling stops the wait, not the work."""
-        check_host_wait(self._recorded_on(), None, self._captured)
-        scopes.refuse_await()
-        if not self.query():
-            yield from self._future()
-            self.query()  # It raises if the work failed.
-
-    def _future(self) -> asyncio.Future[None]:
-        loop = asyncio.get_running_loop()
-        future: asyncio.Future[None] = loop.create_future()
-
-        def resolve() -> None:
-            if not future.cancelled():
-                future.set_result(None)
-
-        def wake() -> None:
-            with contextlib.suppress(RuntimeError):  # The loop has been closed.
-                loop.call_soon_threadsafe(resolve)
-
-        self._notify(wake)
-        return future
+        return self._between(self._twin, end._twin if isinstance(end, Event) else end)
 
     def _recorded_on(self) -> Stream:
         if self._stream is None:
@@ -252,11 +292,15 @@ class Event(EventPrimitives):
     def _block(self, timeout: float = math.inf) -> None:
         """The host waits. No observer is told."""
         if not self._done_within(timeout):
-            raise timed_out(self._stream, timeout)
+            raise timed_out(self if self._is_open else self._stream, timeout)
 
     def _reached(self, serial: int) -> None:
         self._raise_failure()
-        self._finished = serial
+        self._finished = serial or -1
         self._recorded_on()._release_finished(serial)
         for observer in observers:
             observer.reached(self)
+
+
+def _reduce(event: Event) -> tuple[Any, ...]:
+    return Event.from_ipc_handle, (event.device, event.ipc_handle())

@@ -18,7 +18,6 @@ from typing import Any, TypeAlias
 from devstreams._core import holds
 from devstreams._core.daemon import Bell, Daemon
 from devstreams._core.holds import Hold, Holds
-from devstreams.backends.base import StreamPrimitives
 
 # Someone who waits is answered within 2% of the time waited, within these bounds.
 _SHORTEST_PAUSE, _LONGEST_PAUSE, _PAUSE_FRACTION = 5e-5, 1e-3, 0.02
@@ -31,16 +30,31 @@ _BACKLOG = 64
 
 
 class Notice:
-    """Calls `action` once `event` is done. Both are None from then on."""
+    """Calls `action` once `event` is done. `fn` is the callback that it stands for, if any."""
 
-    __slots__ = ("action", "event")
+    __slots__ = ("_actions", "event", "fn")
 
-    def __init__(self, event: Any, action: Callable[[], object]) -> None:
+    def __init__(self, event: Any, action: Callable[[], object], fn: object) -> None:
+        #: None once the monitor has let go of it.
         self.event = event
-        self.action: Any = action
+        self.fn = fn
+        self._actions = [action]  # So that only one thread can take it.
+
+    def withdraw(self) -> Callable[[], object] | None:
+        """The action, unless it has been taken already. Nobody else will call it."""
+        self.fn = None
+        try:
+            return self._actions.pop()
+        except IndexError:
+            return None
+
+    @property
+    def is_wanted(self) -> bool:
+        return bool(self._actions)
 
 
-#: One stream's notices, as a heap in the order of their events: only the first is polled.
+#: One stream's notices, as a heap in the order of their events: only the first is polled. An open
+#: event is in no stream's order, so it has its own.
 _Notices: TypeAlias = list[tuple[int, int, Notice]]
 
 
@@ -49,7 +63,7 @@ class Monitor:
 
     def __init__(self) -> None:
         self._new: collections.deque[Notice] = collections.deque()
-        self._notices: dict[StreamPrimitives, _Notices] = {}
+        self._notices: dict[object, _Notices] = {}
         self._numbers = itertools.count()
         self._awaited_since = 0.0
         self._asleep = True
@@ -120,28 +134,31 @@ class Monitor:
         holds.sweep(background=True)
         while self._new:
             notice = self._new.popleft()
-            entry = notice.event._serial, next(self._numbers), notice
-            heapq.heappush(self._notices.setdefault(notice.event._stream, []), entry)
-        for stream, notices in list(self._notices.items()):
+            event = notice.event
+            notices = self._notices.setdefault(event if event._is_open else event._stream, [])
+            heapq.heappush(notices, (event._serial, next(self._numbers), notice))
+        for key, notices in list(self._notices.items()):
+            stream = notices[0][2].event._stream
             holds.move_to_device_of(stream)
             with stream._backend.polling():
                 while notices and self._advance(notices):
                     heapq.heappop(notices)
             if not notices:
-                del self._notices[stream]
+                del self._notices[key]
 
     def _advance(self, notices: _Notices) -> bool:
-        """Finishes the first notice of a stream, if its event is done."""
+        """Finishes the first notice of a stream, if its event is done or nobody waits any more."""
         while True:
             serial, number, notice = notices[0]
             event = notice.event
             if event._serial == serial:
                 break
             heapq.heapreplace(notices, (event._serial, number, notice))  # It has a stand-in now.
-        if not holds.is_over(event) or notice.event is not event:
+        if notice.is_wanted and (not holds.is_over(event) or notice.event is not event):
             return False
-        action, notice.event, notice.action = notice.action, None, None
-        action()
+        notice.event = None
+        if action := notice.withdraw():
+            action()
         return True
 
     def _stop(self) -> None:

@@ -73,3 +73,8 @@ class Observer(Generic[S]):
 
 # Changed in place, so that `from devstreams._core.observer import observers` stays valid.
 observers: list[Observer[Any]] = []
+
+
+def observe(observer: Observer[Any]) -> None:
+    """Tells `observer` of every call from now on, before the tools that come and go."""
+    observers.insert(0, observer)

@@ -194,6 +194,16 @@ pytree_nodes: Any = private_or(
     "torch.utils._pytree:SUPPORTED_NODES", {}, "classes registered with pytree are not containers"
 )
 
+# The profiler
+
+_is_profiling = private_or(
+    "torch.autograd:profiler->_is_profiler_enabled",
+    lambda module: False,
+    "torch.profiler has no rows for our calls",
+)
+is_profiling: Callable[[], bool] = functools.partial(_is_profiling, torch.autograd.profiler)
+ProfilerRow = private_or("torch._C._profiler:_RecordFunctionFast", torch.profiler.record_function)
+
 # Whole features
 
 branches = PrivateNames(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import threading
 from importlib.metadata import EntryPoint, entry_points
@@ -20,6 +21,9 @@ _BUILT_IN = {
     for name in ("cuda", "rocm", "npu", "cpu")
 }
 
+# In our reason for a backend that a child process has lost, and in torch's for each accelerator.
+_LOST = "forked"
+
 _lock = threading.RLock()
 _outside: dict[str, EntryPoint] | None = None
 _registered: list[str] = []
@@ -33,8 +37,10 @@ default: Backend | None = None
 
 
 def names_an_index(device: DeviceLike) -> bool:
-    """False for `None` and `"cuda"`, which mean whichever device is current."""
-    return ":" in str(device) if isinstance(device, str | torch.device) else device is not None
+    """False for `None`, -1 and `"cuda"`, which mean whichever device is current."""
+    if isinstance(device, str | torch.device):
+        return ":" in str(device)
+    return device is not None and device != -1
 
 
 def _sources() -> dict[str, EntryPoint]:
@@ -74,12 +80,24 @@ def _first_usable(device_type: str | None = None) -> Backend | None:
         backend = probe(name)
         if isinstance(backend, Backend) and device_type in (None, backend.device_type):
             return backend
+        if device_type is None and _LOST in str(backend):
+            raise BackendUnavailableError(f"the {name} backend cannot be used: {backend}")
     return None
 
 
 def available_backends() -> list[str]:
-    """The names of the backends that can be used now, best first. `"cpu"` is always last."""
-    return [name for name in known_backends() if isinstance(probe(name), Backend)]
+    """The names of the backends that can be used now, best first. `"cpu"` is always last.
+
+    It starts no built-in backend's driver, so a process may fork after it.
+    """
+    return [name for name in known_backends() if _is_usable(name)]
+
+
+def _is_usable(name: str) -> bool:
+    with contextlib.suppress(Exception):  # The constructor finds the reason.
+        if name not in _loaded and _sources()[name].load().is_present():
+            return True
+    return isinstance(probe(name), Backend)
 
 
 def register_backend(backend: Backend) -> None:
@@ -107,7 +125,7 @@ def default_backend() -> Backend:
         try:
             default = named(name) if name else _first_usable() or named("cpu")
         except (ValueError, BackendUnavailableError) as error:
-            raise type(error)(f"{OVERRIDE_VARIABLE}={name}: {error}") from None
+            raise type(error)(f"{OVERRIDE_VARIABLE}={name}: {error}" if name else error) from None
     return default
 
 
@@ -131,7 +149,8 @@ def with_code(device_code: int) -> Backend:
     """The backend for the `device_type` field of a stream."""
     if default is not None and default.device_code == device_code:
         return default
-    candidates = [default_backend(), *map(probe, known_backends())]
+    chosen = default_backend() if os.environ.get(OVERRIDE_VARIABLE) else default
+    candidates = [chosen, *map(probe, known_backends())]
     usable = [backend for backend in candidates if isinstance(backend, Backend)]
     for backend in usable:
         if backend.device_code == device_code:
@@ -168,7 +187,7 @@ def get_backend(name_or_device: DeviceLike = None) -> Backend:
 
 
 def _forget_accelerators() -> None:
-    """A driver does not survive `fork`, so a child process is left with the CPU."""
+    """A driver does not survive `fork`, so a child process has only the CPU, by its name."""
     global _lock, default
     _lock = threading.RLock()
     _places.clear()

@@ -19,6 +19,7 @@ from devstreams._core.errors import DevStreamsError
 from devstreams._core.foreign import SupportsCudaStream
 from devstreams._core.holds import Holds, serials
 from devstreams._core.observer import observers
+from devstreams._core.profiler import in_row, is_profiling
 from devstreams._core.recycling import recent_events, take_unused
 from devstreams._core.scopes import Scope, local, running_loop
 from devstreams._core.waiting import aside, check_host_wait, timed_out
@@ -60,7 +61,7 @@ class Stream(StreamPrimitives):
     stop the work there.
 
     A lower `priority` is more urgent, and is clamped to `priority_range()`. The three keywords
-    name an existing queue instead, as in `unpack`.
+    name an existing queue instead, as in `unpack`. Any others go to the backend's class.
     """
 
     __slots__ = ()
@@ -89,8 +90,11 @@ class Stream(StreamPrimitives):
         stream_id: int | None = None,
         device_index: int | None = None,
         device_type: int | None = None,
+        **options: Any,
     ) -> Self:
         fields: Any = stream_id, device_index, device_type
+        if options:
+            return cls._with_options(device, priority, options)
         if fields == (None, None, None):
             return cls._create(device, priority)
         if None in fields or device is not None:
@@ -105,6 +109,14 @@ class Stream(StreamPrimitives):
         if backend is None or not issubclass(backend.stream_class, cls):
             backend = registry.named(cls.backend_name)
         return backend, backend.index_of(device)
+
+    @classmethod
+    def _with_options(cls, device: DeviceLike, priority: int, options: dict[str, Any]) -> Self:
+        backend, _ = cls._resolve(device)
+        kind = backend.stream_class
+        if issubclass(cls, kind) or not issubclass(kind, cls):
+            raise TypeError(f"a stream of the {backend.name} backend takes no {', '.join(options)}")
+        return kind(device, priority, **options)
 
     @classmethod
     def _create(cls, device: DeviceLike, priority: int, **options: Any) -> Self:
@@ -265,7 +277,11 @@ class Stream(StreamPrimitives):
         In a graph capture it raises `DevStreamsError`.
         """
         serial = next(serials)
-        self._drain(check_host_wait(self, timeout, self._capturing()))
+        limit = check_host_wait(self, timeout, self._capturing())
+        if is_profiling():
+            in_row("synchronize", self._drain, limit)
+        else:
+            self._drain(limit)
         self._reached(serial)
 
     @eager
@@ -276,11 +292,14 @@ class Stream(StreamPrimitives):
             for observer in observers:
                 observer.stalling(self)
         serial = next(serials) if other._until_waited else 0
-        self._follow(other)
+        if other._shared is self._shared:  # In a capture, HIP would recurse for ever.
+            serial = 0
+        else:
+            self._follow(other)
         if observers:
             for observer in observers:
                 observer.followed(self, other)
-        if serial and self._shared is not other._shared:
+        if serial:
             other._until_waited.release(serial, self)
 
     @eager
@@ -332,10 +351,15 @@ class Stream(StreamPrimitives):
         serial = event._serial if ours else 0
         for observer in observers:
             observer.stalling(self)
-        (self._wait if ours else self._wait_foreign)(event)
+        if not ours:
+            self._wait_foreign(event)
+        elif not serial:
+            event._wait_for_twin(self)
+        elif event._stream is not self._shared:
+            self._wait(event)
         for observer in observers:
             observer.waited(self, event)
-        if ours and event._stream._until_waited and event._stream is not self._shared:
+        if serial and event._stream._until_waited and event._stream is not self._shared:
             event._stream._until_waited.release(serial, self)
 
     def _drain(self, timeout: float = math.inf) -> None:

@@ -11,6 +11,7 @@ from devstreams._core.containers import Memory
 from devstreams._core.event import Event
 from devstreams._core.lifetime import UNWAITED, protect
 from devstreams._core.observer import Views, observers
+from devstreams._core.profiler import in_row, is_profiling
 from devstreams._core.selection import order_after_current
 from devstreams._core.stream import Stream
 
@@ -48,10 +49,13 @@ def submit(
             observer.began(stream, name, *views)
     try:
         try:
-            if inline:
+            if not inline:
+                private.increment_version(writes)
+            if is_profiling():
+                in_row(name, *(work,) if inline else (stream._run, work, memory))
+            elif inline:
                 work()
             else:
-                private.increment_version(writes)
                 stream._run(work, memory)
         finally:
             for observer in observers:

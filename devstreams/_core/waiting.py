@@ -6,6 +6,7 @@ import ctypes
 import math
 import threading
 import time
+import warnings
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from typing import Any, TypeVar
@@ -19,6 +20,8 @@ T = TypeVar("T")
 _SPIN_SECONDS = 0.015
 _SLEEP_FRACTION = 0.002
 _LONGEST_SLEEP = 0.01
+# Waking this seldom takes a few percent of a core.
+_BLOCKING_SLEEP = 2e-4
 # A thread gets this long to start on a busy host, even if the timeout is shorter.
 _STARTING_SECONDS = 0.1
 
@@ -30,17 +33,18 @@ def timed_out(stream: object, timeout: float) -> TimeoutError:
     return TimeoutError(f"the work on {stream!r} was not done after {timeout:g} s")
 
 
-def poll(done: Callable[[], bool], timeout: float) -> bool:
+def poll(done: Callable[[], bool], timeout: float, *, spin: bool = True) -> bool:
     """Whether `done()` became true within `timeout` seconds."""
     start = time.perf_counter()
     while not done():
         elapsed = time.perf_counter() - start
         if elapsed >= timeout:
             return False
-        if elapsed < _SPIN_SECONDS:
+        if spin and elapsed < _SPIN_SECONDS:
             _let_others_run()
         else:
-            time.sleep(min(elapsed * _SLEEP_FRACTION, _LONGEST_SLEEP, timeout - elapsed))
+            pause = max(elapsed * _SLEEP_FRACTION, 0 if spin else _BLOCKING_SLEEP)
+            time.sleep(min(pause, _LONGEST_SLEEP, timeout - elapsed))
     return True
 
 
@@ -66,12 +70,22 @@ def aside(call: Callable[[float], T], stream: Any, timeout: float) -> tuple[T, f
 
 
 def check_host_wait(stream: Any, timeout: float | None, captured: bool) -> float:
-    """Refuses a wait that would break a graph capture, and returns the timeout as a number."""
+    """What comes before a call blocks its thread. Returns the timeout as a number."""
     limit = math.inf if timeout is None else seconds("timeout", timeout)
-    current = stream._backend.current(stream.device_index)
-    if captured or current._capturing():
+    refuse_in_capture(stream, captured)
+    if mode := stream._backend.sync_debug_mode():
+        # Torch's own words, which users' warning filters match.
+        message = f"called a synchronizing {stream.device.type.upper()} operation"
+        if mode > 1:
+            raise DevStreamsError(message)
+        warnings.warn(message, stacklevel=3)
+    return limit
+
+
+def refuse_in_capture(stream: Any, captured: bool) -> None:
+    """Refuses any kind of wait for the host that would break a graph capture, or never end."""
+    if captured or stream._backend.current(stream.device_index)._capturing():
         raise DevStreamsError(
             f"the host cannot wait for {stream!r} in a graph capture, where nothing runs until the "
             "graph is replayed"
         )
-    return limit

@@ -19,6 +19,7 @@ from devstreams._core.finalizers import finalize
 from devstreams._core.holds import serials
 from devstreams._core.lifetime import Claim, lend, protect
 from devstreams._core.observer import observers
+from devstreams._core.profiler import in_row, is_profiling
 from devstreams._core.selection import current_streams, order_after_current
 from devstreams._core.sentries import sentry_of
 from devstreams._core.stream import Stream, StreamLike, as_stream
@@ -170,6 +171,8 @@ def fork(
     side = stream if stream is None or isinstance(stream, Stream) else as_stream(stream)
     if side is None or not _CAN_WATCH:
         branch._result = fn(*args, **kwargs)
+    elif is_profiling():
+        in_row("fork", _run_on, side, branch, fn, args, kwargs)
     else:
         _run_on(side, branch, fn, args, kwargs)
     if type(branch._result) in _LAZY:

@@ -159,6 +159,12 @@ class Recorder(Observer[Stream]):
             with scope.stream._backend.polling():
                 if not (origin._done() and end._done()):
                     return
-                start = offset + origin._until(since)
-                self._spans.append(Span(scope.stream, scope.name, start, start + since._until(end)))
+                start = offset + _between(origin, since)
+                self._spans.append(
+                    Span(scope.stream, scope.name, start, start + _between(since, end))
+                )
             self._pending.popleft()
+
+
+def _between(start: Event, end: Event) -> float:
+    return start._between(start._twin, end._twin)

@@ -131,7 +131,7 @@ def test_the_device_guard_is_reentrant(ds_device):
     [
         (99, ValueError),
         (256, ValueError),
-        (-1, ValueError),
+        (-2, ValueError),
         ("tpu", ValueError),
         ("meta", ValueError),
         ("", ValueError),
@@ -161,3 +161,12 @@ def test_a_bad_index_leaves_the_guard_where_it_was(ds_device):
         with pytest.raises(TypeError, match="index"):
             guard.set_index(None)
         assert ds.current_device() == ds_device
+
+
+def test_minus_one_is_the_current_device_as_in_torch(ds_backend, ds_device):
+    last = ds_backend.device_count() - 1
+    for index in (0, last, 0):
+        with ds.device(index), ds.device(-1):
+            here = ds.current_device()
+            assert (here.index or 0) == index
+            assert ds.Stream(-1).device == ds.current_stream(-1).device == here
