@@ -45,6 +45,10 @@ API = Api(
         "error_text": Prototype("aclGetRecentErrMsg", (), c_char_p),
         "capture_info": Prototype("aclmdlRICaptureGetInfo", (c_void_p, POINTER(c_int), _Addresses)),
         "exchange_capture_mode": Prototype("aclmdlRICaptureThreadExchangeMode", (POINTER(c_int),)),
+        "device_state": Prototype(
+            "aclrtGetPrimaryCtxState", (c_int, POINTER(c_uint32), POINTER(c_int))
+        ),
+        "query_event": Prototype("aclrtQueryEventStatus", (c_void_p, POINTER(c_int))),
         "launch_host_function": Prototype("aclrtLaunchHostFunc", (c_void_p, c_void_p, c_void_p)),
         "copy": Prototype(
             "aclrtMemcpyAsync", (c_void_p, c_size_t, c_void_p, c_size_t, c_int, c_void_p)
@@ -72,6 +76,7 @@ API = Api(
     },
     constants={
         "relaxed_capture": Constant("ACL_MODEL_RI_CAPTURE_MODE_RELAXED", 2),
+        "event_complete": Constant("ACL_EVENT_RECORDED_STATUS_COMPLETE", 1),
         "not_supported": Constant("ACL_ERROR_RT_FEATURE_NOT_SUPPORT", 207000),
         "h2d": Constant("ACL_MEMCPY_HOST_TO_DEVICE", 1),
         "d2h": Constant("ACL_MEMCPY_DEVICE_TO_HOST", 2),

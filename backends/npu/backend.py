@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
-from ctypes import byref, c_int
-from typing import Any
+import functools
+from collections.abc import Callable, Iterator
+from ctypes import c_int
+from typing import Any, TypeVar
 
 import torch
 
 from devstreams import BackendUnavailableError, DeviceGuard
 from devstreams.backends.base import Backend, Driver, Key, PackedStream
-from devstreams.backends.npu import vendor
+from devstreams.backends.npu import task_queue, vendor
 from devstreams.backends.npu.api import API, LIBRARY, explain
 from devstreams.backends.npu.captures import Captures
 from devstreams.backends.npu.copies import NpuCopyEngine
@@ -20,6 +21,8 @@ from devstreams.backends.npu.kernels import NpuKernelLoader
 from devstreams.backends.npu.segments import Segments
 from devstreams.backends.npu.stream import NpuStream
 from devstreams.backends.npu.tracing import NpuTracer
+
+T = TypeVar("T")
 
 
 class NpuBackend(Backend[NpuStream]):
@@ -38,11 +41,15 @@ class NpuBackend(Backend[NpuStream]):
         self.driver = Driver(LIBRARY, explain)
         native = vendor.native
         vars(self).update(vendor.quicker, allocate=native.allocate, free=native.free)
+        self.has_queue_per_stream = task_queue.is_per_stream()
+        #: The devices that we have a stream on.
+        self.opened: set[int] = set()
+        #: Events that were dropped on a thread whose device is not open, until one that is.
+        self.orphans: list[NpuEvent] = []
         self.captures = Captures(self)
         self.copy_engine = NpuCopyEngine(self)
         self.kernel_loader = NpuKernelLoader(self)
         self.tracer = NpuTracer(self)
-        self._exchange_mode = self.driver.checked(API.functions["exchange_capture_mode"])
         self._segments = [Segments(index) for index in self.devices]
 
     def find_devices(self) -> range:
@@ -58,9 +65,28 @@ class NpuBackend(Backend[NpuStream]):
         index: int = vendor.native.chosen_device()
         return index if index > 0 else 0  # A thread that has chosen no device is on the first.
 
-    def is_on(self, index: int) -> bool:
-        """Whether this thread has chosen the device, as a direct call into the runtime needs."""
-        return bool(vendor.native.chosen_device() == index)
+    def has_opened_device(self) -> bool:
+        """Whether the process has used this thread's device.
+
+        Almost every call of torch_npu's opens that, and a new thread is on device 0. So in a
+        process that keeps to another device, such calls are made with their own device current.
+        """
+        index = self.get_device()
+        if index in self.opened or not self.driver.has(function := API.functions["device_state"]):
+            return True
+        active = c_int()
+        return bool(self.driver.typed(function)(index, None, active) or active.value)
+
+    def on_device(self, index: int, call: Callable[..., T], *arguments: object) -> T:
+        """`call(*arguments)`, with a device current."""
+        if vendor.native.chosen_device() == index:
+            return call(*arguments)
+        with DeviceGuard(self, index):
+            self.orphans.clear()
+            return call(*arguments)
+
+    def current(self, index: int) -> NpuStream:
+        return super().current(-1) if index < 0 else self.on_device(index, super().current, index)
 
     def exchange_device(self, index: int) -> int:
         previous = self.get_device()
@@ -70,27 +96,8 @@ class NpuBackend(Backend[NpuStream]):
     def synchronize_device(self, index: int) -> None:
         vendor.npu.synchronize(index)
 
-    def flush(self, index: int) -> None:
-        """Waits until a device's task queue has given all its calls to the runtime.
-
-        torch_npu queues operators, copies and event calls on the host, and a thread hands them
-        on, so a direct call would overtake them. Raises if one of them has failed.
-        """
-        # Reading a handle is the only way to do this, and it acts on the current device.
-        if self.is_on(index):
-            vendor.native.flush_and_get_handle(index)
-            return
-        with DeviceGuard(self, index):
-            vendor.native.flush_and_get_handle(index)
-
-    @contextlib.contextmanager
-    def polling(self) -> Iterator[None]:
-        mode = byref(c_int(API.constants["relaxed_capture"].value))
-        self._exchange_mode(mode)
-        try:
-            yield
-        finally:
-            self._exchange_mode(mode)
+    def polling(self) -> contextlib.AbstractContextManager[object]:
+        return self.captures.relaxed()
 
     # Streams
 
@@ -124,17 +131,49 @@ class NpuBackend(Backend[NpuStream]):
         key = named = PackedStream(*key)
         with DeviceGuard(self, named.device_index):
             self.get_stream(-1)  # A device has no default stream until this is asked on it.
-        if not self.is_pool_stream(named):
-            # An `ExternalStream`, which may stand for one of torch_npu's own. torch_npu can
-            # neither wait for any other, nor guard memory on it.
+            if not self.is_pool_stream(named):
+                # An `ExternalStream`, which may stand for one of torch_npu's own.
+                key = self.import_stream(self._external_handle(named), named.device_index)
+            return super().stream_for(key)
+
+    def _external_handle(self, key: PackedStream) -> int:
+        try:
+            NpuStream._allocate(key)
+            return self.handle_of(key)
+        except RuntimeError:
+            raise ValueError(
+                f"stream_id {key.stream_id} is not a stream of npu:{key.device_index}"
+            ) from None
+
+    def handle_of(self, key: PackedStream) -> int:
+        """The runtime's handle of a stream. `npu_stream` would wait for the task queue."""
+        with self.selected(key):
+            return int(vendor.native.get_handle(key.device_index))
+
+    def import_stream(self, handle: int, index: int) -> Key:
+        with DeviceGuard(self, index):
             try:
-                handle = NpuStream._allocate(named).npu_stream
-            except RuntimeError:
-                raise ValueError(
-                    f"stream_id {named.stream_id} is not a stream of npu:{named.device_index}"
-                ) from None
-            key = self.import_stream(handle, named.device_index)
-        return super().stream_for(key)
+                return super().import_stream(handle, index)
+            except ValueError:
+                if not handle or not self._can_borrow:
+                    raise
+            stream = vendor.npu.ExternalStream(handle, index)
+        return stream.stream_id, index, self.device_code
+
+    @functools.cached_property
+    def _can_borrow(self) -> bool:
+        """Before 2.15, torch_npu can neither wait for an external stream nor guard memory on it."""
+        if self.has_queue_per_stream or not hasattr(vendor.npu, "ExternalStream"):
+            return False
+        trial = vendor.npu.ExternalStream(self.default(self.get_device())._native)
+        try:
+            with self.polling():
+                trial.query()
+        except RuntimeError as error:
+            if "external" not in str(error).lower():
+                raise
+            return False
+        return True
 
     # Memory
 

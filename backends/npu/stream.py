@@ -2,22 +2,26 @@
 
 from __future__ import annotations
 
+import collections
 import ctypes
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, Any, TypeAlias, cast
 
 import torch
 from typing_extensions import Self
 
 from devstreams import DeviceGuard, DeviceLike, Stream
 from devstreams.backends import base
-from devstreams.backends.base import PackedStream, eager, integer
+from devstreams.backends.base import Key, PackedStream, eager, integer
 from devstreams.backends.npu import vendor
 from devstreams.backends.npu.api import API
+from devstreams.backends.npu.task_queue import TaskQueue
 
 if TYPE_CHECKING:
     from devstreams.backends.npu.backend import NpuBackend
+
+Call: TypeAlias = Callable[[Any, Any], None]
 
 # `usleep` counts microseconds in 32 bits.
 _LONGEST_SLEEP = 1 << 31
@@ -47,6 +51,8 @@ class NpuStream(Stream, vendor.VendorStream):  # type: ignore[misc]
         is_sync_launch: bool = False,
         **fields: int,
     ) -> Self:
+        if type(is_sync_launch) is int and is_sync_launch in (0, 1):  # As torch_npu writes it.
+            is_sync_launch = bool(is_sync_launch)
         if not base.flag("is_sync_launch", is_sync_launch):
             return super().__new__(cls, device, priority, **fields)
         if fields:
@@ -65,7 +71,7 @@ class NpuStream(Stream, vendor.VendorStream):  # type: ignore[misc]
 
         Reading it flushes torch_npu's task queue, which the call would otherwise overtake.
         """
-        self._backend.flush(self.device_index)
+        self._queue.flush()
         return self._native
 
     @property
@@ -74,37 +80,79 @@ class NpuStream(Stream, vendor.VendorStream):  # type: ignore[misc]
         return self._shared._preprocess
 
     @eager
-    def set_data_preprocess_stream(self, flag: bool) -> None:
-        """Sets whether torch_npu keeps this stream's legacy operators off the AI Core."""
-        base.flag("flag", flag)
+    def set_data_preprocess_stream(
+        self, flag: bool = False, *, is_data_preprocess_stream: bool = False
+    ) -> None:
+        """Sets whether torch_npu keeps this stream's legacy operators off the AI Core.
+
+        The keyword is torch_npu's name for `flag`.
+        """
+        flag = base.flag("flag", flag) | base.flag("flag", is_data_preprocess_stream)
         # torch_npu flags the current stream, whichever one it is called on.
         with self._backend.selected(self._key):
             vendor.VendorStream.set_data_preprocess_stream(self, flag)
         self._shared._preprocess = flag
+
+    @eager
+    def wait_event(self, event: torch.Event) -> None:
+        """Makes later work here wait for `event`, ours or torch's.
+
+        It must have been recorded, unless it is a `torch.npu.ExternalEvent`.
+        """
+        if isinstance(event, vendor.npu.ExternalEvent):
+            self._wait_for(event, ours=False)
+        else:
+            super().wait_event(event)
+
+    @classmethod
+    def _view(cls, backend: Any, key: Key, shared: Self | None = None) -> Self:
+        self = super()._view(backend, key, shared)
+        # Each stream reuses only its own events. A wait that is still in another task queue would
+        # otherwise be for another stream's record, and the runtime keeps an event in its capture
+        # until that ends, wherever it is recorded next.
+        most = self._recent_events.maxlen
+        self._recent_events = shared._recent_events if shared else collections.deque(maxlen=most)
+        return self
 
     @classmethod
     def _allocate(cls, key: PackedStream) -> Self:
         return cast("Self", vendor.native.StreamBase.__new__(cls, **key._asdict()))
 
     def _read_handle(self) -> int:
-        # `npu_stream` would wait for the task queue.
-        with self._backend.selected(self._key):
-            return int(vendor.native.get_handle(self.device_index))
+        return self._backend.handle_of(self._key)
 
     def _prepare(self) -> None:
         self._handle = ctypes.c_void_p(self._native)
         self._status = ctypes.c_int()
         self._status_out = ctypes.byref(self._status)
         self._preprocess = False
-        self._sync_launch = bool(self.stream_id) and self._key in self._backend.sync_launch_keys(
-            self.device_index
-        )
+        backend, index = self._backend, self.device_index
+        backend.opened.add(index)
+        self._index: int = index
+        self._sync_launch = bool(self.stream_id) and self._key in backend.sync_launch_keys(index)
+        # Whether its calls are out of order with those of the device's other streams.
+        self._is_apart = self._sync_launch or backend.has_queue_per_stream
+        self._queue: TaskQueue
+        if self._shared is not self:
+            self._queue = self._shared._queue
+        elif self.stream_id and (self._sync_launch or not backend.has_queue_per_stream):
+            self._queue = backend.default(index)._queue
+        else:
+            self._queue = TaskQueue(self)
 
     def _reset(self) -> None:
         self.set_data_preprocess_stream(False)
 
     def _idle(self) -> bool:
-        return bool(vendor.VendorStream.query(self))
+        try:
+            return bool(vendor.native.StreamBase.query(self))
+        except RuntimeError as error:
+            self._queue.failure = str(error)
+            raise
+
+    def _raise_failure(self) -> None:
+        if self._queue.failure is not None:
+            self._queue.check()
 
     def _capturing(self) -> bool:
         return self._backend.captures.includes(self._shared)
@@ -121,36 +169,38 @@ class NpuStream(Stream, vendor.VendorStream):  # type: ignore[misc]
             for left in range(math.ceil(seconds * 1e6), 0, -_LONGEST_SLEEP):
                 launch(self.native_handle, sleep, min(left, _LONGEST_SLEEP))
 
-    # Records and waits are in order only within one device's task queue. Each call that leaves
-    # that order, by skipping the queue or by involving another device's, flushes first.
+    # Records and waits are in order only within one task queue. Each call that leaves that order,
+    # by skipping the queue or by involving another, flushes first.
 
-    def _record(self, event: torch.Event) -> None:
-        self._flush_if_sync_launch()
-        super()._record(event)
+    def _record(self, event: torch.Event, record: Call = torch.Event.record) -> None:
+        if self._is_apart:
+            # An earlier record of the same event, or a wait for it, may still be queued.
+            last = getattr(event, "_stream", None) or self
+            if self._sync_launch or last._queue is not self._queue:
+                last._queue.flush()
+        self._backend.on_device(self._index, record, event, self)
 
     def _record_foreign(self, event: torch.Event) -> None:
-        self._flush_if_sync_launch()
-        super()._record_foreign(event)
+        self._record(event, type(event).record)
+        self._backend.captures.has_joined(self._shared)  # Notes a capture that a wait will join.
 
-    def _flush_if_sync_launch(self) -> None:
-        """An earlier record of the same event, or a wait for it, may still be queued."""
-        if self._sync_launch:
-            self._backend.flush(self.device_index)
-
-    def _wait(self, event: torch.Event) -> None:
-        self._wait_in_order(super()._wait, event)
+    def _wait(self, event: torch.Event, wait: Call = torch.Event.wait) -> None:
+        backend, index = self._backend, self._index
+        source = index if event.device is None else event.device.index
+        if self._sync_launch or source != index:
+            # A wait that arrives before its record waits for nothing. Between the queues of single
+            # streams, torch_npu sees to that.
+            backend.default(source)._queue.flush()
+        backend.on_device(index, wait, event, self)
+        # Another queue may record the event again, or free it. And the allocator gives a stream
+        # the graph's memory only once the runtime has seen it join the capture.
+        if self._is_apart or source != index or backend.captures.any_under_way(index):
+            self._queue.flush()
 
     def _wait_foreign(self, event: torch.Event) -> None:
-        self._wait_in_order(super()._wait_foreign, event)
-
-    def _wait_in_order(self, wait: Callable[[torch.Event], None], event: torch.Event) -> None:
-        source, target = event.device.index, self.device_index
-        if self._sync_launch or source != target:
-            self._backend.flush(source)  # A wait that arrives before its record waits for nothing.
-        wait(event)
-        if source != target:
-            self._backend.flush(target)  # The other queue may record the event again, or free it.
+        self._wait(event, type(event).wait)
 
     def _follow(self, other: NpuStream) -> None:
-        self._backend.captures.has_joined(other._shared)  # Notes a capture that this will join.
-        super()._follow(other)
+        if other._shared is not self._shared:  # In a capture, it would leave the stream unjoined.
+            self._backend.captures.has_joined(other._shared)  # Notes a capture that this will join.
+            super()._follow(other)

@@ -16,6 +16,8 @@ native: Any = None
 quicker: dict[str, Any] = {}
 #: The allocator's counters for a device, or None.
 memory_stats: Any = None
+#: Whether calls go through the task queue now.
+has_task_queue: Any = None
 
 _QUICKER = {
     "get_stream": "_npu_getCurrentStream",
@@ -34,7 +36,6 @@ else:
         StreamBase="torch_npu._C:_NPUStreamBase",
         chosen_device="torch_npu._C:_npu_getDeviceWithoutSet",
         set_device="torch_npu._C:_npu_setDevice",
-        flush_and_get_handle="torch_npu._C:_npu_getCurrentRawStream",
         get_handle="torch_npu._C:_npu_getCurrentRawStreamNoWait",
         allocate="torch_npu._C:_npu_npuCachingAllocator_raw_alloc",
         free="torch_npu._C:_npu_npuCachingAllocator_raw_delete",
@@ -44,6 +45,7 @@ else:
     for method, name in _QUICKER.items():
         if (found := private_or(f"torch_npu._C:{name}", None)) is not None:
             quicker[method] = found
+    has_task_queue = private_or("torch_npu._C:_npu_get_task_queue_enable", lambda: True)
     memory_stats = private_or(
         "torch_npu._C:_npu_memoryStats", None, "memory may grow while the host runs ahead"
     )

@@ -18,7 +18,7 @@ class Group:
     `other` is a further device that the call touches, and `subject` names it in an error.
     """
 
-    __slots__ = ("_current", "_hub", "_inputs", "_on_host", "_others", "is_local")
+    __slots__ = ("_captured", "_current", "_hub", "_inputs", "_on_host", "_others", "is_local")
 
     def __init__(
         self,
@@ -51,14 +51,18 @@ class Group:
         others.pop(hub._key, None)
         self._others = others.values()
 
+    def _sides(self) -> list[Stream]:
+        return [each for each in (self._hub, *self._others) if each._key != self._current._key]
+
     def __enter__(self) -> Group:
-        if (self._others or self._on_host) and self._current._capturing():
+        self._captured = bool(self._others or self._on_host) and self._current._capturing()
+        if self._captured:
             if self._on_host:
                 raise DevStreamsError(
                     "a collective with a host tensor waits, so it cannot be captured"
                 )
             # A stream in a capture may wait only for streams that are in it too.
-            for stream in (self._hub, *self._others):
+            for stream in self._sides():
                 stream.wait_stream(self._current)
         for stream in self._others:
             self._hub.wait_stream(stream)
@@ -75,5 +79,9 @@ class Group:
                 self._hub.wait_stream(stream)
         for stream in self._others:
             stream.wait_stream(self._hub)
+        if self._captured:
+            # CANN takes a capture only if each side stream ends with a record that was waited for.
+            for stream in self._sides():
+                self._current.wait_stream(stream)
         if self._on_host:  # The host is that tensor's stream: it may read or overwrite it next.
             self._hub.synchronize()

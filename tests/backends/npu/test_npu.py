@@ -133,7 +133,7 @@ def test_a_sync_launch_stream_is_one_of_torch_npus(ds_stream):
 
 
 @on_npu
-@pytest.mark.parametrize("value", [1, 0, None, "yes"])
+@pytest.mark.parametrize("value", [2, 0.0, None, "yes"])
 def test_flags_take_only_a_bool(ds_stream, value):
     with pytest.raises(TypeError, match="is_sync_launch must be True or False"):
         NpuStream(is_sync_launch=value)
@@ -161,6 +161,34 @@ def test_the_preprocess_flag_goes_on_this_stream_and_not_the_current_one(ds_back
     assert not ds_stream.is_data_preprocess_stream
     stream.set_data_preprocess_stream(False)
     assert (flagged(stream), stream.is_data_preprocess_stream) == (False, False)
+
+
+@on_npu
+def test_arguments_are_taken_as_torch_npu_takes_them():
+    assert NpuStream(is_sync_launch=1).is_sync_launch
+    stream = NpuStream(is_sync_launch=0)
+    assert not stream.is_sync_launch
+    stream.set_data_preprocess_stream(is_data_preprocess_stream=True)
+    assert flagged(stream)
+    stream.set_data_preprocess_stream()
+    assert not flagged(stream)
+
+
+@on_npu
+def test_an_external_event_may_be_waited_for_before_its_record(ds_stream, full):
+    x, event, producer = full(1), torch.npu.ExternalEvent(), ds.Stream()
+    ds_stream.wait_event(event)
+    with ds_stream:
+        x.mul_(2)
+    try:
+        with pytest.raises(TimeoutError):
+            ds_stream.synchronize(0.05)
+        with producer:
+            x.add_(2)
+    finally:
+        producer.record_event(event)
+    ds_stream.synchronize()
+    assert x.cpu().unique().tolist() == [6]
 
 
 @on_npu

@@ -6,7 +6,7 @@ from ctypes import c_size_t, c_void_p
 
 import pytest
 import torch
-from runtimes.cann.controls import simulator
+from runtimes.cann.controls import has_graphs, simulator
 
 import devstreams as ds
 
@@ -91,10 +91,14 @@ def test_a_2d_copy_keeps_to_the_documented_limits(copy_2d, ds_stream):
     ("mistake", "reason"),
     [("side.wait_stream(main); x.record_stream(side)\nwith torch.npu.stream(side): x.add_(1)",
       "not joined"),
+     ("side.wait_stream(main); main.wait_stream(side); side.wait_stream(main)", "not joined"),
+     ("side.wait_stream(main); main.wait_stream(side); side.record_event()", "not joined"),
      ("main.query()", "not allowed in a graph capture")],
 )  # fmt: skip
 def test_a_capture_is_as_easy_to_break_as_a_real_one(run_python, mistake, reason):
     simulator()
+    if not has_graphs():
+        pytest.skip("the chip has no graphs")
     program = f"""
         import os, torch
         x, side = torch.ones(4, device="npu"), torch.npu.Stream()
@@ -109,16 +113,19 @@ def test_a_capture_is_as_easy_to_break_as_a_real_one(run_python, mistake, reason
     assert reason in run_python(program)
 
 
-def test_a_callback_runs_in_stream_order():
+def test_a_callback_runs_in_stream_order_unless_the_stream_has_been_stalled(run_python):
     simulator()
-    stream, seen = torch.npu.Stream(priority=-1), []
-    host, x = ds.empty_pinned(2).zero_(), torch.ones(2, device="npu")
-    stream.wait_stream(torch.npu.current_stream())
-    torch.npu._subscribe_report(stream)
-    try:
+    program = """
+        import ctypes, torch, devstreams as ds
+        stream, stalled = ds.Stream(), ds.Stream()
+        host, x = ds.empty_pinned(2).zero_(), torch.ones(2, device="npu")
+        torch.npu._subscribe_report(stream)
         ds.copy(host, x, stream=stream)
-        torch.npu._launch_host_func(stream, lambda tensor: seen.append(tensor.tolist()), host)
+        torch.npu._launch_host_func(stream, lambda tensor: print(tensor.tolist()), host)
         stream.synchronize()
-    finally:
         torch.npu._unsubscribe_report(stream)
-    assert seen == [[1, 1]]
+        ds.testing.stall(stalled, 0.001)
+        handle = ctypes.c_void_p(stalled.native_handle)
+        print(ctypes.CDLL("libascendcl.so").aclrtSubscribeReport(ctypes.c_uint64(1), handle))
+    """
+    assert run_python(program).splitlines() == ["[1.0, 1.0]", "107011"]

@@ -138,24 +138,133 @@ def test_a_stream_is_capturing_as_soon_as_it_has_been_told_to_wait(ds_stream, ca
     assert x.cpu().unique().tolist() == [2]
 
 
-@pytest.mark.usefixtures("queue_on")
-def test_a_failure_in_the_queue_is_raised_and_later_waits_do_not_hang(run_python):
+def test_a_sync_launch_stream_that_is_current_still_follows_the_queue(full):
+    x, producer, waiter = full(0), ds.Stream(), KINDS["sync-launch"]()
+    with lagging_task_queue(LAG):
+        with producer:
+            x.fill_(1)
+        with waiter:
+            waiter.wait_stream(producer)
+            assert x.cpu().unique().tolist() == [1]
+
+
+def test_an_event_stands_for_its_latest_record_on_any_stream(full):
+    x, first, second, event = full(0), ds.Stream(), ds.Stream(), ds.Event()
+    first.record_event().synchronize()
+    stall(second, 0.6)
+    with lagging_task_queue(LAG):
+        with first:
+            x.add_(1).add_(1).add_(1)
+        event.record(first)
+        event.record(second)
+    first.synchronize()
+    assert not event.query()
+
+
+def test_a_dropped_event_still_orders_a_generic_stream(full):
+    x, y, producer, bystander = full(0), full(0), ds.Stream(), ds.Stream()
+    waiter = torch.Stream("npu")
+    for stream in (producer, bystander, ds.as_stream(waiter)):
+        stream.record_event().synchronize()
+    stall(producer, 0.6)
+    with producer:
+        x.fill_(1)
+    event = producer.record_event()
+    with lagging_task_queue(LAG), waiter:
+        y.add_(0).add_(0).add_(0).add_(0)
+        waiter.wait_event(event)
+        del event
+        for _ in range(300):
+            bystander.record_event()
+    with waiter:
+        assert x.cpu().unique().tolist() == [1]
+
+
+def test_a_wait_of_the_host_leaves_every_stream_idle(ds_stream):
+    for _ in range(50):
+        ds.default_stream().record_event().synchronize()
+        assert torch.npu.default_stream().query()
+        ds_stream.record_event().synchronize()
+        assert ds_stream.query()
+
+
+def test_each_stream_may_have_a_queue_of_its_own(run_python):
     program = """
-        import ctypes, os, torch, devstreams as ds
-        x = torch.ones(4, 4, device="npu")
-        stream = ds.current_stream()
-        stream.synchronize()
-        torch.npu.set_compile_mode(jit_compile=True)
-        ctypes.CDLL("libascendcl.so").simSetTaskQueueLag(200_000)
+        import torch, devstreams as ds
+        side, host, x = ds.Stream(), ds.empty_pinned(256), torch.zeros(256, device="npu")
+        for _ in range(3):
+            x.add_(1)
+            with side:
+                side.wait_stream(ds.default_stream())
+                x.add_(1).add_(1)
+            ds.copy(host, x, stream=side).synchronize()
+            print(int(host[0]))
+    """
+    report = run_python(program, PER_STREAM_QUEUE="1", CANN_SIM_QUEUE_LAG_US="5000")
+    assert report.split() == ["3", "6", "9"]
+
+
+FAILURE = """
+    import asyncio, ctypes, os, sys, threading, time, torch, devstreams as ds
+    x, stream = torch.ones(4, 4, device="npu"), ds.Stream()
+    spare = torch.npu.current_stream().record_event()
+    stream.record_event().synchronize()
+    torch.npu.set_compile_mode(jit_compile=True)
+    ctypes.CDLL("libascendcl.so").simSetTaskQueueLag(200_000)
+    with stream:
         stream.record_event()
         x.tril()  # A legacy operator, which fails only when the queue reaches it.
-        done = stream.record_event()
-        for waitable in (done, stream):
-            try:
-                waitable.synchronize()
-            except RuntimeError as error:
-                print(type(error).__name__, "Tril" in str(error), flush=True)
-        os._exit(0)
-    """
-    report = run_python(program).splitlines()
-    assert report == ["RuntimeError True", "DevStreamsError False"]
+        dropped = stream.record_event()
+        if sys.argv[1] == "lost":
+            time.sleep(1)
+            del spare  # Its destructor takes the error, and tells nobody.
+
+    def poll(event):
+        while not event.query():
+            time.sleep(0.001)
+
+    async def wait(event):
+        await event
+
+    def callback(event):
+        called = threading.Event()
+        event.add_done_callback(lambda _: called.set())
+        assert called.wait(20)
+        event.query()
+
+    waits = {
+        "query": poll,
+        "await": lambda event: asyncio.run(asyncio.wait_for(wait(event), 20)),
+        "callback": callback,
+        "synchronize": ds.Event.synchronize,
+        "stream": lambda event: stream.synchronize(),
+        "stream query": lambda event: stream.query(),
+    }
+
+    def attempt(name, event):
+        try:
+            waits[name](event)
+        except RuntimeError as error:
+            print("Tril" in str(error) or "has stopped" in str(error), flush=True)
+
+    attempt(sys.argv[2], stream.record_event() if sys.argv[3] == "later" else dropped)
+    for event in (dropped, stream.record_event()):
+        for name in waits:
+            attempt(name, event)
+    os._exit(0)
+"""
+
+
+@pytest.mark.usefixtures("queue_on")
+@pytest.mark.parametrize(
+    "case",
+    [
+        "raised synchronize dropped",
+        "raised await dropped",
+        "lost query dropped",
+        "lost callback later",
+        "lost stream later",
+    ],
+)
+def test_a_failure_in_the_queue_reaches_every_kind_of_wait(run_python, case):
+    assert run_python(FAILURE, *case.split()).split() == ["True"] * 13

@@ -5,12 +5,21 @@ import ctypes
 
 import pytest
 
+NOT_SUPPORTED = 207000
+
 
 def simulator():
     library = ctypes.CDLL("libascendcl.so")
     if not hasattr(library, "simSetTaskQueueLag"):
         pytest.skip("needs the simulated CANN runtime")
     return library
+
+
+def has_graphs():
+    """Whether the chip, real or simulated, can capture graphs."""
+    exchange, mode = ctypes.CDLL("libascendcl.so").aclmdlRICaptureThreadExchangeMode, ctypes.c_int()
+    exchange(ctypes.byref(mode))
+    return exchange(ctypes.byref(mode)) != NOT_SUPPORTED
 
 
 @contextlib.contextmanager

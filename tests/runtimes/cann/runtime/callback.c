@@ -26,6 +26,7 @@ aclError aclrtLaunchHostFunc(aclrtStream handle, aclrtHostFunc function, void *d
     TRY(check_stream(stream));
     REQUIRE(!stream->callback_thread, ACL_ERROR_RT_STREAM_SUBSCRIBE,
             "a stream cannot have both host functions and callbacks");
+    stream->has_host_functions = true;
     Call call = {.function = function, .data = data};
     return submit_locked(stream, run_host_function, &call, sizeof call);
 }
@@ -35,6 +36,9 @@ aclError aclrtSubscribeReport(uint64_t thread, aclrtStream handle) {
     HOLD(state_lock);
     TRY(check_stream(stream));
     REQUIRE(!stream->callback_thread, ACL_ERROR_RT_STREAM_SUBSCRIBE, "the stream has a subscriber");
+    /* api/impl/api_impl.cc, LaunchHostFunc: the runtime's own thread subscribes, for good. */
+    REQUIRE(!stream->has_host_functions, ACL_ERROR_RT_STREAM_SUBSCRIBE,
+            "a stream cannot have both host functions and callbacks");
     stream->callback_thread = thread;
     return ACL_SUCCESS;
 }

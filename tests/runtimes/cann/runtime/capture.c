@@ -19,7 +19,14 @@ static Graph *graphs;
 
 static __thread aclmdlRICaptureMode thread_mode = ACL_MODEL_RI_CAPTURE_MODE_GLOBAL;
 
-static bool is_capturing(const Graph *graph) {
+/* api/api_c_standard_soc.cc, rtStreamGetCaptureInfo and its neighbours: this comes first. */
+#define REQUIRE_GRAPHS() \
+    do { \
+        if (!has_graphs()) \
+            return ACL_ERROR_RT_FEATURE_NOT_SUPPORT; \
+    } while (0)
+
+bool is_capturing(const Graph *graph) {
     return graph->status != ACL_MODEL_RI_CAPTURE_STATUS_NONE;
 }
 
@@ -53,13 +60,26 @@ static aclError enlist(Graph *graph, Stream *stream) {
     return ACL_SUCCESS;
 }
 
-aclError capture_task(Stream *stream, TaskBody body, const void *arguments, size_t size) {
+static void count_task(Stream *stream, bool is_record) {
     stream->clock.tasks[stream->capture_slot]++;
+    stream->ends_with_record = is_record;
+    stream->last_is_waited = stream->last_is_waited_by_origin = false;
+}
+
+aclError capture_task(Stream *stream, TaskBody body, const void *arguments, size_t size) {
+    count_task(stream, false);
     append_task(&stream->capture->tasks, body, arguments, size);
     return ACL_SUCCESS;
 }
 
-aclError capture_wait(Stream *stream, Graph *graph, const Clock *clock) {
+CapturedRecord capture_record(Stream *stream) {
+    count_task(stream, true);
+    return (CapturedRecord){stream->capture, stream, stream->capture_slot, stream->clock};
+}
+
+aclError capture_wait(Stream *stream, const CapturedRecord *record) {
+    Graph *graph = record->graph;
+    const Clock *clock = &record->clock;
     REQUIRE(is_capturing(graph), ACL_ERROR_RT_EVENT_CAPTURED,
             "the event was recorded in a capture that has ended");
     if (!stream->capture)
@@ -69,10 +89,31 @@ aclError capture_wait(Stream *stream, Graph *graph, const Clock *clock) {
     for (int slot = 0; slot < graph->stream_count; slot++)
         if (stream->clock.tasks[slot] < clock->tasks[slot])
             stream->clock.tasks[slot] = clock->tasks[slot];
+    count_task(stream, false);
+    Stream *source = record->stream;
+    if (source->clock.tasks[record->slot] == clock->tasks[record->slot]) {
+        source->last_is_waited = true;
+        source->last_is_waited_by_origin |= stream == graph->streams[0];
+    }
     return ACL_SUCCESS;
 }
 
+/* feature/aclgraph/context_aclgraph.cc, CheckCaptureModelValidity. Unlike CUDA, it counts records
+ * and waits as tasks. Work that the origin does not follow is refused here too. */
+static bool is_joined(const Graph *graph) {
+    bool reaches_origin = graph->stream_count == 1;
+    for (int slot = 1; slot < graph->stream_count; slot++) {
+        const Stream *side = graph->streams[slot];
+        if (!side->ends_with_record || !side->last_is_waited ||
+            graph->streams[0]->clock.tasks[slot] != side->clock.tasks[slot])
+            return false;
+        reaches_origin |= side->last_is_waited_by_origin;
+    }
+    return reaches_origin;
+}
+
 aclError aclmdlRICaptureBegin(aclrtStream handle, aclmdlRICaptureMode mode) {
+    REQUIRE_GRAPHS();
     Stream *stream = handle;
     HOLD(state_lock);
     TRY(check_stream(stream));
@@ -91,6 +132,7 @@ aclError aclmdlRICaptureBegin(aclrtStream handle, aclmdlRICaptureMode mode) {
 
 aclError aclmdlRICaptureGetInfo(aclrtStream handle, aclmdlRICaptureStatus *status,
                                 aclmdlRI *graph) {
+    REQUIRE_GRAPHS();
     const Stream *stream = handle;
     HOLD(state_lock);
     TRY(check_stream(stream));
@@ -111,19 +153,26 @@ aclError aclmdlRICaptureEnd(aclrtStream handle, aclmdlRI *result) {
             "the capture began on another stream");
 
     bool valid = graph->status == ACL_MODEL_RI_CAPTURE_STATUS_ACTIVE;
-    bool joined = true;
-    for (int slot = 0; slot < graph->stream_count; slot++) {
-        joined &= origin->clock.tasks[slot] == graph->streams[slot]->clock.tasks[slot];
+    bool joined = is_joined(graph);
+    for (int slot = 0; slot < graph->stream_count; slot++)
         graph->streams[slot]->capture = NULL;
-    }
     graph->status = ACL_MODEL_RI_CAPTURE_STATUS_NONE;
-    REQUIRE(valid, ACL_ERROR_RT_STREAM_CAPTURED, "an earlier call broke the capture");
-    REQUIRE(joined, ACL_ERROR_RT_STREAM_UNJOINED, "a captured stream was not joined");
+    /* feature/aclgraph/capture_model_utils.cc, CheckCaptureStreamThreadIsMatch */
+    REQUIRE(graph->mode == ACL_MODEL_RI_CAPTURE_MODE_RELAXED ||
+                pthread_equal(graph->thread, pthread_self()),
+            ACL_ERROR_RT_STREAM_CAPTURE_WRONG_THREAD, "the capture began on another thread");
+    REQUIRE(valid, ACL_ERROR_RT_STREAM_CAPTURE_INVALIDATED, "an earlier call broke the capture");
+    REQUIRE(joined, ACL_ERROR_RT_STREAM_UNJOINED,
+            "a captured stream was not joined: it must end with a record that was waited for");
     *result = graph;
     return ACL_SUCCESS;
 }
 
 aclError aclmdlRICaptureThreadExchangeMode(aclmdlRICaptureMode *mode) {
+    REQUIRE_GRAPHS();
+    /* feature/aclgraph/v100/api_impl_aclgraph.cc, ThreadExchangeCaptureMode, needs a context. On a
+     * thread with none it fails, or opens device 0 (core/src/runtime.cc, CurrentContext). */
+    TRY(check_context());
     aclmdlRICaptureMode previous = thread_mode;
     thread_mode = *mode;
     *mode = previous;

@@ -1,5 +1,6 @@
 /* Devices, their contexts, and what the process reports about itself. */
 #include <stdatomic.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "runtime.h"
@@ -33,7 +34,27 @@ bool can_reach(int device, int owner) {
     return owner == device || (owner >= 0 && contexts[device].peers[owner]);
 }
 
-const char *aclrtGetSocName(void) { return "Ascend910B1"; }
+bool is_switched_on(const char *variable) {
+    const char *value = getenv(variable);
+    return value && atoi(value);
+}
+
+static bool lacks_graphs;
+
+__attribute__((constructor)) static void read_chip_from_environment(void) {
+    lacks_graphs = is_switched_on("CANN_SIM_NO_GRAPHS");
+}
+
+bool has_graphs(void) { return !lacks_graphs; }
+
+static char renamed_chip[32];
+
+/* For tests: the chip's name from now on, or "" for its own. torch_npu keeps its first answer. */
+void simRenameChip(const char *name) { strncpy(renamed_chip, name, sizeof renamed_chip - 1); }
+
+const char *aclrtGetSocName(void) {
+    return *renamed_chip ? renamed_chip : lacks_graphs ? "Ascend310B1" : "Ascend910B1";
+}
 
 aclError aclsysGetCANNVersion(aclCANNPackageName name, aclCANNPackageVersion *version) {
     *version = (aclCANNPackageVersion){0};
@@ -106,11 +127,11 @@ aclError aclrtDeviceEnablePeerAccess(int32_t peer, uint32_t flags) {
 }
 
 aclError aclGetDeviceCapability(uint32_t device, aclDeviceInfo info, int64_t *value) {
-    *value = CORE_COUNT;
+    *value = info == ACL_DEVICE_INFO_VECTOR_CORE_NUM ? 2 * CORE_COUNT : CORE_COUNT;
     return check_device(device);
 }
 
 aclError aclrtGetDeviceResLimit(int32_t device, aclrtDevResLimitType type, uint32_t *value) {
-    *value = CORE_COUNT;
+    *value = type == ACL_RT_DEV_RES_VECTOR_CORE ? 2 * CORE_COUNT : CORE_COUNT;
     return check_device(device);
 }

@@ -17,8 +17,7 @@ typedef struct {
     Mark mark;
     int64_t time_ns;
 
-    Graph *graph; /* set while the latest record is a captured one */
-    Clock clock;
+    CapturedRecord captured; /* it has a graph while that record is the one that counts */
 } Event;
 
 static bool is_reached(Mark mark) { return !mark.stream || mark.stream->completed >= mark.tasks; }
@@ -80,11 +79,14 @@ aclError aclrtRecordEvent(aclrtEvent event_handle, aclrtStream stream_handle) {
     REQUIRE(event->device == stream->device, ACL_ERROR_RT_STREAM_CONTEXT,
             "an event of device %d is recorded on device %d", event->device, stream->device);
 
-    event->graph = stream->capture;
     if (stream->capture) {
-        event->clock = stream->clock;
+        event->captured = capture_record(stream);
         return ACL_SUCCESS;
     }
+    /* An event stays in its capture until that ends, even if it is recorded again outside:
+     * api/impl/api_impl.cc, EventRecord; feature/aclgraph/capture_model.cc, ExitCaptureNotify. */
+    if (event->captured.graph && !is_capturing(event->captured.graph))
+        event->captured.graph = NULL;
     event->references++;
     event->mark = (Mark){stream, stream->submitted + 1};
     return submit_locked(stream, run_record, &event, sizeof event);
@@ -96,8 +98,8 @@ aclError aclrtStreamWaitEvent(aclrtStream stream_handle, aclrtEvent event_handle
     lag_task_queue();
     HOLD(state_lock);
     TRY(check_stream(stream));
-    if (event->graph)
-        return capture_wait(stream, event->graph, &event->clock);
+    if (event->captured.graph)
+        return capture_wait(stream, &event->captured);
     if (!event->mark.stream)
         return ACL_SUCCESS;
     if (stream->capture)
@@ -107,8 +109,8 @@ aclError aclrtStreamWaitEvent(aclrtStream stream_handle, aclrtEvent event_handle
 }
 
 static aclError check_observable(const Event *event, const char *action) {
-    if (event->graph)
-        return break_capture(event->graph, ACL_ERROR_RT_EVENT_CAPTURED, action);
+    if (event->captured.graph)
+        return break_capture(event->captured.graph, ACL_ERROR_RT_EVENT_CAPTURED, action);
     return check_may_block(action);
 }
 
@@ -130,7 +132,7 @@ aclError aclrtSynchronizeEvent(aclrtEvent handle) {
 }
 
 static aclError check_has_time(const Event *event) {
-    REQUIRE(event->timed && event->mark.stream && !event->graph && is_reached(event->mark),
+    REQUIRE(event->timed && event->mark.stream && !event->captured.graph && is_reached(event->mark),
             ACL_ERROR_RT_EVENT_TIMESTAMP_INVALID, "the event is not timed, or not complete");
     return ACL_SUCCESS;
 }
@@ -150,4 +152,36 @@ aclError aclrtEventElapsedTime(float *milliseconds, aclrtEvent first, aclrtEvent
     TRY(check_has_time(end));
     *milliseconds = (end->time_ns - start->time_ns) / 1e6;
     return ACL_SUCCESS;
+}
+
+/* torch_npu's ExternalEvent is a word of device memory: a record writes 1 to it, and a wait waits
+ * for 1 and writes 0 (torch_npu/csrc/core/npu/interface/AsyncTaskQueueInterface.cpp). */
+typedef struct {
+    void *address;
+    uint64_t value;
+} Word;
+
+static void write_word(const void *arguments) {
+    const Word *word = arguments;
+    uint64_t *place = touch(word->address, sizeof *place);
+    HOLD(state_lock);
+    if (place)
+        *place = word->value;
+}
+
+static void wait_for_word(const void *arguments) {
+    const Word *word = arguments;
+    const uint64_t *place = touch(word->address, sizeof *place);
+    HOLD(state_lock);
+    while (place && *place != word->value)
+        pthread_cond_wait(&progress, &state_lock);
+}
+
+aclError aclrtValueWrite(void *address, uint64_t value, uint32_t flag, aclrtStream stream) {
+    return submit(stream, write_word, &(Word){address, value}, sizeof(Word));
+}
+
+aclError aclrtValueWait(void *address, uint64_t value, uint32_t flag, aclrtStream stream) {
+    REQUIRE(flag == ACL_STREAM_WAIT_VALUE_EQ, NOT_SIMULATED, "only equality is simulated");
+    return submit(stream, wait_for_word, &(Word){address, value}, sizeof(Word));
 }

@@ -1,7 +1,8 @@
 /* A simulated CANN runtime, on which the real torch_npu runs without an Ascend device.
  *
  * The acl* functions are defined against the headers in the torch-npu wheel. This header holds
- * what the files of the simulation share.
+ * what the files of the simulation share. A rule's source is a file and function in CANN's runtime
+ * (hicann/runtime, under src/runtime), unless it names torch_npu (Ascend/pytorch).
  */
 #pragma once
 
@@ -45,6 +46,12 @@ enum { DEVICE_COUNT = 2, NO_DEVICE = -1 };
 extern __thread int current_device;
 aclError check_context(void);
 bool can_reach(int device, int owner);
+
+/* Whether an environment variable is set to a number other than 0. */
+bool is_switched_on(const char *variable);
+
+/* False with CANN_SIM_NO_GRAPHS=1, which simulates a chip such as the 910A or the 310B. */
+bool has_graphs(void);
 
 /* ---- stream.c ---- */
 
@@ -94,8 +101,11 @@ typedef struct Stream {
     Graph *capture;
     int capture_slot;
     Clock clock;
+    /* Whether its last captured task is a record, and which streams have waited for that. */
+    bool ends_with_record, last_is_waited, last_is_waited_by_origin;
 
     uint64_t callback_thread;
+    bool has_host_functions;
 } Stream;
 
 void append_task(TaskList *list, TaskBody body, const void *arguments, size_t size);
@@ -114,7 +124,18 @@ void lag_task_queue(void);
 /* ---- capture.c; all need `state_lock` ---- */
 
 aclError capture_task(Stream *stream, TaskBody body, const void *arguments, size_t size);
-aclError capture_wait(Stream *stream, Graph *graph, const Clock *clock);
+
+/* The point in a capture at which an event was recorded. */
+typedef struct {
+    Graph *graph;
+    Stream *stream;
+    int slot;
+    Clock clock;
+} CapturedRecord;
+
+bool is_capturing(const Graph *graph);
+CapturedRecord capture_record(Stream *stream);
+aclError capture_wait(Stream *stream, const CapturedRecord *record);
 aclError break_capture(Graph *graph, aclError code, const char *action);
 
 /* Refuses a call that waits for the device, if the mode of some capture forbids it. */
