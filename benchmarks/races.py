@@ -102,7 +102,7 @@ def compare():
             print(f"  {who:6}{under:7.2f} ms ({before:.2f} unchecked{afterwards})")
         if "torch" in results:
             ratio = results["torch"]["under"][position] / results["ours"]["under"][position]
-            print(f"  ours is {ratio:.1f}x faster (target 3)")
+            print(f"  ours is {ratio:.1f}x faster")
     for needs_us, title in ((False, "torch's calls alone"), (True, "our calls")):
         names = [name for name, pair in PAIRS.items() if pair.needs_us == needs_us]
         print(f"{len(names)} pairs that use {title}")
