@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from runtimes.cann import controls
 
 import devstreams as ds
 
@@ -29,7 +30,14 @@ def vendor(ds_backend):
 
 
 @pytest.fixture
-def capture(vendor):
+def graphs(vendor):
+    """Skips on a chip that cannot capture graphs."""
+    if vendor is not torch.cuda and not controls.has_graphs():
+        pytest.skip("the chip has no graphs")
+
+
+@pytest.fixture
+def capture(vendor, graphs):
     """`with capture() as graph:` captures a graph on a new stream."""
 
     @contextlib.contextmanager

@@ -183,6 +183,10 @@ class Backend(Generic[S]):
         """The index of this thread's current device."""
         return torch.accelerator.current_device_index()
 
+    def has_opened_device(self) -> bool:
+        """Whether the process has used this thread's device. If not, no work is queued there."""
+        return True
+
     def exchange_device(self, index: int) -> int:
         """Makes a device current on this thread, and returns the one that was."""
         previous = self.get_device()

@@ -102,6 +102,9 @@ class GpuBackend(Backend[GpuStream]):
     def default_key(self, index: int) -> Key:
         return 0, index, self.device_code
 
+    def has_opened_device(self) -> bool:
+        return bool(self.private.has_context(self.get_device()))
+
     def activate(self) -> None:
         """Gives this thread the current device's context, which a new thread lacks."""
         # Any call into the runtime does it. This one is allowed in a graph capture, and releases

@@ -33,6 +33,9 @@ class GpuPrivate:
         pointer_of = private_or("torch:UntypedStorage->_cdata", None, _SENT)
         if standard and pointer_of:
             vars(backend).update(owns=lambda storage: standard(pointer_of(storage)))
+        self.has_context = private_or(
+            "torch._C:_cuda_hasPrimaryContext", lambda index: True, "a new thread may open device 0"
+        )
         self.stall = PrivateNames("testing.stall on a GPU", spin="torch._C:_cuda_sleep")
         self.has_nccl = bool(
             private_or("torch._C:_nccl_all_reduce", None, "collectives use copies")

@@ -15,6 +15,7 @@ from devstreams._core.arguments import describe, integer
 from devstreams._core.eager import eager
 from devstreams._core.lifetime import lend
 from devstreams._core.stream import Stream
+from devstreams._core.waiting import refuse_in_capture
 from devstreams.backends.base import DeviceLike
 
 T = TypeVar("T")
@@ -89,6 +90,7 @@ class _Epoch(Generic[T]):
     @eager
     def __next__(self) -> T:
         stream = self._uploader.stream
+        refuse_in_capture(stream, captured=False)
         while self._source is not None and self._may_read():
             self._fetch(self._source, stream)
         if not self._ahead:

@@ -22,8 +22,6 @@ from devstreams._core.stream import NEVER_RECORDED, Stream, StreamLike, as_strea
 from devstreams._core.waiting import check_host_wait, refuse_in_capture, timed_out
 from devstreams.backends.base import Backend, DeviceLike
 
-_allocate = torch.Event.__new__
-
 
 class Event(Notifying):
     """`Event(device=None, enable_timing=False, *, ...)` marks a point in a stream's work.
@@ -58,6 +56,9 @@ class Event(Notifying):
     _duties: list[Hold | Notice]
     _timed = _external = False
     _ipc_handle: bytes | None = None
+    # For a copy between devices: the index of the one that its stream is not on.
+    _peer: int | None = None
+    _allocate = staticmethod(torch.Event.__new__)
 
     @eager
     def __new__(
@@ -130,7 +131,7 @@ class Event(Notifying):
     @classmethod
     def _blank(cls, backend: Backend, index: int) -> Self:
         """An event that lacks only what `_record_on` sets."""
-        self = _allocate(cls, backend.devices[index])
+        self = cls._allocate(cls, backend.devices[index])
         self._backend, self._index, self._finished, self._duties = backend, index, -1, []
         self._native = None
         return self
@@ -224,14 +225,17 @@ class Event(Notifying):
     def wait(self, stream: StreamLike | None = None) -> None:
         """Makes later work on `stream`, by default the current one, wait. The host goes on.
 
-        With no `stream`, the current stream of the event's own device waits too. An event that
-        was never recorded raises `DevStreamsError`.
+        With no `stream`, the current stream of the event's own device waits too, and for a copy
+        between devices that of both. An ordinary event that was never recorded raises
+        `DevStreamsError`.
         """
         target, source = self._target(stream, -1), self._recorded_on()
         target._wait_for(self)
         if stream is None and target.device_index != source.device_index:
             # Operators on that device's tensors run on its own current stream.
             self.wait(self._backend.current(source.device_index))
+        if stream is None and self._peer is not None and self._peer != target.device_index:
+            self.wait(self._backend.current(self._peer))
 
     @eager
     def query(self) -> bool:

@@ -66,15 +66,17 @@ def protect(
             claimed[storage] = tensor
         elif not guard(stream, storage, sentry, tensor):
             unguarded.append(storage)
-    if unguarded and not (stream._backend.is_host and stream._idle()):
+    if unguarded and stream._backend.is_host and stream._idle():
+        unguarded = []
+    # The owner of a graph keeps what the allocator cannot. Nothing is recorded for that, since CANN
+    # refuses a capture in which a side stream has anything after its join.
+    if (unguarded or claimed) and (done._captured if done else stream._capturing()):
+        protect(stream, claimed, done)
+    elif unguarded or claimed:
         done = done or stream._mark()
-        if not done._captured:  # The owner of the graph keeps what the allocator cannot.
+        if unguarded:
             _hold(stream._shared, stream._until_done, Hold(done, done._serial, unguarded), done)
-    if claimed:
-        done = done or stream._mark()
-        if done._captured:
-            protect(stream, claimed, done)
-        else:
+        if claimed:
             _claim(stream._shared, Claim(done, done._serial, claimed), done)
     for observer in observers:
         observer.protected(stream, memory)

@@ -209,7 +209,7 @@ ProfilerRow = private_or("torch._C._profiler:_RecordFunctionFast", torch.profile
 branches = PrivateNames(
     "overlap in fork",
     next_node_number="torch._C._autograd:_get_sequence_nr",
-    number_method_of="torch.autograd.graph:Node->_sequence_nr",
+    number_method_of="torch._C:_FunctionBase->_sequence_nr",
     saved_tensor_hooks="torch._C._autograd:_top_saved_tensors_default_hooks",
     use_count_method_of="torch:Tensor->_use_count",
     mode_count="torch._C:_len_torch_function_stack",
@@ -233,7 +233,7 @@ checker = PrivateNames(
     call_of=f"{_an_operator}->_op",
     call_at_key_of=f"{_an_operator}->_op_dk",
     next_node_number="torch._C._autograd:_get_sequence_nr",
-    number_method_of="torch.autograd.graph:Node->_sequence_nr",
+    number_method_of="torch._C:_FunctionBase->_sequence_nr",
     running_node="torch._C:_current_autograd_node",
     running_task="torch._C:_current_graph_task_id",
     run_backward="torch.autograd.graph:_engine_run_backward",

@@ -65,10 +65,10 @@ def stream(stream: StreamLike | None) -> Stream | contextlib.nullcontext[None]:
 def current_streams(stream: Stream) -> tuple[Stream, ...]:
     """The current stream of this stream's device, then that of the current device if another."""
     backend = stream._backend
-    current = backend.current(-1)
-    if current.device_index == stream.device_index:
-        return (current,)
-    return backend.current(stream.device_index), current
+    # A new thread is on device 0, which a wait for its stream would open.
+    if backend.get_device() == stream.device_index or not backend.has_opened_device():
+        return (backend.current(stream.device_index),)
+    return backend.current(stream.device_index), backend.current(-1)
 
 
 def order_after_current(stream: Stream) -> tuple[Stream, ...]:

@@ -102,7 +102,7 @@ class Sentry:
     def _repay(self, finalize: Callable[..., None] = finalize) -> None:
         loans, self.loans = self.loans, ()
         for owner, user in reversed(loans):  # The latest owner may itself be an earlier user.
-            finalize(functools.partial(catch_up, owner, user))
+            finalize(functools.partial(_end_loan, owner, user))
 
 
 def sentry_of(storage: torch.UntypedStorage) -> Sentry:
@@ -120,6 +120,12 @@ def catch_up(stream: Stream, other: Stream) -> None:
     """`wait_stream`, for our own bookkeeping. A wait cannot cross the edge of a graph capture."""
     if not stream._backend.is_lost and stream._capturing() == other._capturing():
         stream.wait_stream(other)
+
+
+def _end_loan(owner: Stream, user: Stream) -> None:
+    """A loan is made outside a graph capture, so a wait inside one would order nothing of it."""
+    if not owner._backend.is_lost and not owner._capturing():
+        catch_up(owner, user)
 
 
 def wait_for(stream: Stream, hold: Hold) -> None:

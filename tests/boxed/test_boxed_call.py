@@ -16,7 +16,9 @@ from devstreams import boxed
 
 DTYPES = "bool uint8 int8 int16 int32 int64 uint16 uint32 uint64 float16 bfloat16 float32 float64"
 DTYPES += " complex32 complex64 complex128 float8_e5m2 float8_e4m3fn float8_e5m2fnuz"
-DTYPES += " float8_e4m3fnuz float8_e8m0fnu float4_e2m1fn_x2"
+DTYPES += " float8_e4m3fnuz"
+if torch.__version__ >= "2.11":  # Earlier, the stable ABI has no codes for these.
+    DTYPES += " float8_e8m0fnu float4_e2m1fn_x2"
 LAYOUTS = "strided sparse_coo sparse_csr sparse_csc sparse_bsr sparse_bsc jagged _mkldnn"
 FORMATS = "contiguous_format preserve_format channels_last channels_last_3d"
 

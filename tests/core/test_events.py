@@ -342,7 +342,7 @@ def test_elapsed_time_waits_for_a_start_that_comes_after_the_end(ds_stream):
 
 
 def test_recording_again_in_a_capture_does_not_start_a_callback_early(
-    vendor, ds_stream, eventually
+    graphs, vendor, ds_stream, eventually
 ):
     graph = vendor.CUDAGraph() if vendor is torch.cuda else vendor.NPUGraph()
     stall(ds_stream, 0.3)

@@ -120,7 +120,7 @@ def test_a_transformers_cache_is_kept_while_a_branch_reads_it(ds_stream, ds_devi
 
 
 @pytest.fixture
-def replayed(ds_device):
+def replayed(ds_device, graphs):
     """`replayed(fn)` is `fn` compiled into graphs that share one pool of memory."""
     options = {"mode": "reduce-overhead"} if ds_device.type == "cuda" else {"backend": "npugraphs"}
     yield lambda fn: torch.compile(fn, **options)

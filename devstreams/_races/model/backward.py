@@ -89,13 +89,17 @@ class Autograd:
         self._forward.next_number = _next_node_number()  # An operator's node is made before it.
         #: The lanes on which autograd has recorded operators, and so will run backward ones.
         self._differentiated: set[Lane] = set()
+        #: For a lane, the other device's that its last copy involved, until its nodes are made.
+        self._peers: dict[Lane, Lane] = {}
         self.passes: list[Pass] = []
 
     def forward(self, lane: Lane) -> None:
         """An operator runs on `lane`. So did the nodes that were made since the last one."""
-        forward, number = self._forward, _next_node_number()
+        forward, number, peer = self._forward, _next_node_number(), self._peers.pop(lane, None)
         if number == forward.next_number:
             return
+        if peer is not None:
+            self._differentiated.add(peer)
         if not forward.lanes or forward.lanes[-1] is not lane:
             self._differentiated.add(lane)
             forward.firsts.append(forward.next_number)
@@ -106,6 +110,7 @@ class Autograd:
 
     def bridged(self, lane: Lane, other: Lane) -> None:
         """A copy on `lane` involves `other`, of another device. Autograd then uses both."""
+        self._peers[lane] = other
         if lane in self._differentiated:
             self._differentiated.add(other)
         if (run := self.running()) is not None and lane in run.root.lanes:
