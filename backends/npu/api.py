@@ -77,6 +77,7 @@ API = Api(
     constants={
         "relaxed_capture": Constant("ACL_MODEL_RI_CAPTURE_MODE_RELAXED", 2),
         "event_complete": Constant("ACL_EVENT_RECORDED_STATUS_COMPLETE", 1),
+        "ipc_handle_bytes": Constant("ACL_IPC_EVENT_HANDLE_SIZE", 64),
         "not_supported": Constant("ACL_ERROR_RT_FEATURE_NOT_SUPPORT", 207000),
         "h2d": Constant("ACL_MEMCPY_HOST_TO_DEVICE", 1),
         "d2h": Constant("ACL_MEMCPY_DEVICE_TO_HOST", 2),

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from devstreams import BackendUnavailableError, DeviceGuard
+from devstreams import BackendUnavailableError, DeviceGuard, DevStreamsError
 from devstreams.backends.base import Backend, Driver, Key, PackedStream
 from devstreams.backends.npu import task_queue, vendor
 from devstreams.backends.npu.api import API, LIBRARY, explain
@@ -23,6 +23,8 @@ from devstreams.backends.npu.stream import NpuStream
 from devstreams.backends.npu.tracing import NpuTracer
 
 T = TypeVar("T")
+
+_IPC_HANDLE_BYTES = API.constants["ipc_handle_bytes"].value
 
 
 class NpuBackend(Backend[NpuStream]):
@@ -174,6 +176,46 @@ class NpuBackend(Backend[NpuStream]):
                 raise
             return False
         return True
+
+    # Events
+
+    def new_event(self, index: int, *, external: bool = False, **options: bool) -> Any:
+        if external:
+            raise DevStreamsError(
+                "the npu backend has no external events. A torch.npu.ExternalEvent, which our "
+                "streams take, serves one wait for each record and cannot be queried"
+            )
+        if not options["interprocess"]:
+            return vendor.npu.Event(**options)
+        with DeviceGuard(self, index):
+            event = self._interprocess_event()
+            event.ipc_handle()  # It makes the runtime's event, on the current device.
+        return event
+
+    def _interprocess_event(self) -> Any:
+        try:
+            return vendor.npu.Event(interprocess=True)
+        except RuntimeError as error:
+            reason = str(error).partition("\n")[0]
+            raise DevStreamsError(
+                f"the npu backend has no interprocess events with this driver and CANN: {reason}"
+            ) from None
+
+    def open_event(self, index: int, handle: bytes) -> Any:
+        with DeviceGuard(self, index):
+            self._interprocess_event()
+            if len(handle) != _IPC_HANDLE_BYTES:
+                raise ValueError(f"a handle has {_IPC_HANDLE_BYTES} bytes, not {len(handle)}")
+            try:
+                return vendor.npu.Event.from_ipc_handle(self.devices[index], handle)
+            except RuntimeError as error:
+                reason = str(error).partition("\n")[0]
+                raise ValueError(
+                    f"the handle is not that of an event of a live process ({reason})"
+                ) from None
+
+    def event_handle(self, event: Any) -> int:
+        return event.npu_event if type(event) is vendor.npu.Event else super().event_handle(event)
 
     # Memory
 

@@ -174,11 +174,14 @@ class NpuStream(Stream, vendor.VendorStream):  # type: ignore[misc]
 
     def _record(self, event: torch.Event, record: Call = torch.Event.record) -> None:
         if self._is_apart:
-            # An earlier record of the same event, or a wait for it, may still be queued.
-            last = getattr(event, "_stream", None) or self
-            if self._sync_launch or last._queue is not self._queue:
-                last._queue.flush()
+            self._follow_last_record(event)
         self._backend.on_device(self._index, record, event, self)
+
+    def _follow_last_record(self, event: torch.Event) -> None:
+        """An earlier record of the same event, or a wait for it, may still be queued."""
+        last = getattr(event, "_stream", None) or self
+        if self._sync_launch or last._queue is not self._queue:
+            last._queue.flush()
 
     def _record_foreign(self, event: torch.Event) -> None:
         self._record(event, type(event).record)
@@ -201,6 +204,5 @@ class NpuStream(Stream, vendor.VendorStream):  # type: ignore[misc]
         self._wait(event, type(event).wait)
 
     def _follow(self, other: NpuStream) -> None:
-        if other._shared is not self._shared:  # In a capture, it would leave the stream unjoined.
-            self._backend.captures.has_joined(other._shared)  # Notes a capture that this will join.
-            super()._follow(other)
+        self._backend.captures.has_joined(other._shared)  # Notes a capture that this will join.
+        super()._follow(other)

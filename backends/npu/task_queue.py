@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from devstreams import DeviceGuard, DevStreamsError
+from devstreams.backends.base import generic_event_id
 from devstreams.backends.npu import vendor
 from devstreams.backends.npu.api import API
 
@@ -53,7 +54,7 @@ class TaskQueue:
     def is_holding(self, event: torch.Event) -> bool:
         """Whether the event has a record that the runtime lacks, and none that is under way."""
         status = ctypes.c_int()
-        self._query(event.event_id, status)
+        self._query(generic_event_id(event), status)
         # torch_npu counts the records that it was given.
         complete = status.value == API.constants["event_complete"].value
         return complete and not torch.Event.query(event)

@@ -79,6 +79,8 @@ aclError aclrtGetDeviceCount(uint32_t *count) {
 
 aclError aclrtSetDevice(int32_t device) {
     TRY(check_device(device));
+    if (current_device == NO_DEVICE)
+        calm_release_threads();
     current_device = device;
     contexts[device].active = true;
     return ACL_SUCCESS;

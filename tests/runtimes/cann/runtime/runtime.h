@@ -53,6 +53,11 @@ bool is_switched_on(const char *variable);
 /* False with CANN_SIM_NO_GRAPHS=1, which simulates a chip such as the 910A or the 310B. */
 bool has_graphs(void);
 
+/* ---- threads.c ---- */
+
+bool is_task_queue_thread(void);
+void calm_release_threads(void);
+
 /* ---- stream.c ---- */
 
 /* One lock guards all streams, events and captures. `progress` is signalled after each task. */

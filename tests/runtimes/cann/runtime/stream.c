@@ -28,8 +28,7 @@ __attribute__((constructor)) static void read_lag_from_environment(void) {
 
 void lag_task_queue(void) {
     unsigned lag = task_queue_lag_us;
-    char thread_name[16];
-    if (lag && prctl(PR_GET_NAME, thread_name) == 0 && strcmp(thread_name, "acl_thread") == 0)
+    if (lag && is_task_queue_thread())
         usleep(lag);
 }
 
