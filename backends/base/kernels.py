@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -34,6 +34,8 @@ class LoadedBinary(ABC):
 
     max_grid: Grid
     max_programs: int
+    #: Where not every grid within those limits will do: raises `ValueError` for one that will not.
+    check_grid: Callable[[Grid], object] | None = None
 
     @abstractmethod
     def launch(self, stream: Any, grid: Grid, values: Sequence[float]) -> None:
@@ -55,6 +57,12 @@ class KernelLoader(ABC):
     assumed_multiple = 16
     #: Likewise, the most bytes that it may assume a tensor's storage to have.
     assumed_storage: int | None = None
+    #: Whether the JIT's binaries differ in how they are launched, so that one alone is refused.
+    needs_metadata = False
+
+    def hidden_parameters(self, metadata: Mapping[str, Any]) -> int:
+        """How many of the last parameters in the IR the compiler added, for `launch` to fill in."""
+        return 0
 
     @abstractmethod
     def architectures(self, device: torch.device) -> Sequence[str]:

@@ -3,24 +3,24 @@
 from __future__ import annotations
 
 import math
+import re
 import struct
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from ctypes import c_void_p
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from devstreams import DeviceGuard, Stream
 from devstreams.backends.base import Binary, Grid, KernelLoader, LoadedBinary
+from devstreams.backends.npu import grids, vendor
 from devstreams.backends.npu.api import API, LoadOption, LoadOptions, LoadValue
 
 if TYPE_CHECKING:
     from devstreams.backends.npu.backend import NpuBackend
 
-_MAX_PROGRAMS = 65535
-
 # Kernels for every other chip take the address of its cores' FFTS synchronisation registers first.
-_CHIPS_WITHOUT_FFTS = ("Ascend910A", "Ascend310B4", "Ascend910_95", "Ascend950")
+_WITHOUT_FFTS = re.compile(r"Ascend(910A|310B4|(910_9[56]|9[56]0).*)")
 
 # The compiler's records of what a launch would have to supply, and that we do not.
 _UNSUPPORTED = {
@@ -28,7 +28,8 @@ _UNSUPPORTED = {
     "sync_block_lock_layout": "locks between blocks",
     "is_pure_simt": "SIMT mode",
     "force_simt_only": "SIMT mode",
-    "enable_auto_blockify": "automatic mapping of programs to cores",
+    "has_unordered_sync_block_lock": "locks between blocks",
+    "block_batching": "a proof of each launch's addresses, for block batching",
 }
 
 
@@ -36,6 +37,12 @@ def _check_supported(binary: Binary) -> None:
     needs = [need for key, need in _UNSUPPORTED.items() if binary.metadata.get(key)]
     if "simt" in str(binary.metadata.get("parallel_mode")):
         needs.append("SIMT mode")
+    # Releases without this record choose the loop by a variable of the environment instead.
+    if "auto_blockify_enabled" not in binary.metadata and (
+        binary.metadata.get("enable_auto_blockify")
+        or binary.metadata.get("auto_blockify_size") not in (None, 1)
+    ):
+        needs.append("automatic mapping of programs to cores by an old compiler")
     # triton-ascend's launcher and torch_npu's disagree on where such a scalar goes.
     if any(struct.calcsize(code) < 4 for code in binary.codes):
         needs.append("a scalar parameter narrower than 32 bits")
@@ -53,18 +60,25 @@ def _symbol_and_core(binary: Binary) -> tuple[str, str]:
 
 
 class NpuBinary(LoadedBinary):
-    max_grid = (_MAX_PROGRAMS, _MAX_PROGRAMS, _MAX_PROGRAMS)
-    max_programs = _MAX_PROGRAMS
-
     def __init__(
-        self, backend: NpuBackend, handle: c_void_p, binary: Binary, ffts: tuple[int, ...]
+        self,
+        backend: NpuBackend,
+        handle: c_void_p,
+        binary: Binary,
+        ffts: tuple[int, ...],
+        rule: grids.GridRule,
     ) -> None:
+        self.max_programs = most = grids.MAX_BLOCKS if rule.is_plain else grids.MAX_PROGRAMS
+        self.max_grid = most, most, most
+        self.check_grid = None if rule.is_plain else rule.apply
+        self._rule = rule
         self._backend = backend
         self._handle = handle
         self._ffts = ffts
         self._workspace = max(0, int(binary.metadata.get("workspace_size") or 0))
-        # Then the lock and the workspace, the user's values, the grid, and C's final padding.
-        self._layout = struct.Struct(f"{len(ffts)}P2P{binary.codes}3i0P")
+        # Then the lock and the workspace, the user's values, the user's grid if it is changed, the
+        # binary's grid, and where the binary may print to.
+        self._layout = struct.Struct(f"{len(ffts)}P2P{binary.codes}{rule.extents}I3iP")
         self._launch = backend.driver.checked(API.functions["launch"])
 
     def launch(self, stream: Stream, grid: Grid, values: Sequence[float]) -> None:
@@ -72,13 +86,14 @@ class NpuBinary(LoadedBinary):
             self._launch_here(stream, grid, values)
 
     def _launch_here(self, stream: Stream, grid: Grid, values: Sequence[float]) -> None:
-        backend, programs = self._backend, math.prod(grid)
-        size = self._workspace * programs
+        backend, extents = self._backend, grid[: self._rule.extents]
+        sizes, blocks = self._rule.apply(grid)
+        size = self._workspace * math.prod(sizes)
         workspace = backend.allocate(size, stream._native) if size else 0
         try:
-            packed = self._layout.pack(*self._ffts, 0, workspace, *values, *grid)
+            packed = self._layout.pack(*self._ffts, 0, workspace, *values, *extents, *sizes, 0)
             queue = stream.native_handle
-            self._launch(self._handle, programs, queue, None, packed, len(packed), None, 0)
+            self._launch(self._handle, blocks, queue, None, packed, len(packed), None, 0)
         finally:
             if workspace:
                 backend.free(workspace)  # Only later work on this stream can be given it.
@@ -86,6 +101,7 @@ class NpuBinary(LoadedBinary):
 
 class NpuKernelLoader(KernelLoader):
     suffix = ".npubin"
+    needs_metadata = True
 
     def __init__(self, backend: NpuBackend) -> None:
         self._backend = backend
@@ -93,9 +109,16 @@ class NpuKernelLoader(KernelLoader):
     def architectures(self, device: torch.device) -> Sequence[str]:
         return [self._backend.device_name(device.index)]
 
+    def hidden_parameters(self, metadata: Mapping[str, Any]) -> int:
+        return grids.extent_count(metadata)
+
     def load(self, binary: Binary, device: torch.device) -> LoadedBinary:
         _check_supported(binary)
         symbol, core = _symbol_and_core(binary)
+        chip = vendor.npu.get_device_properties(device.index)
+        present = chip.cube_core_num, chip.vector_core_num
+        cores = grids.core_count(binary.metadata, present, vector=core == "aiv")
+        rule = grids.GridRule(binary.metadata, cores)
         constants = API.constants
         magic = constants["vector_core" if core == "aiv" else "ai_core"].value
         options = (LoadOption * 2)(
@@ -105,9 +128,9 @@ class NpuKernelLoader(KernelLoader):
         loaded = self._make("load_binary", binary.code, len(binary.code), LoadOptions(options, 2))
         function = self._make("get_function", loaded, symbol.encode())
         ffts: tuple[int, ...] = ()
-        if not self._backend.device_name(device.index).startswith(_CHIPS_WITHOUT_FFTS):
+        if not _WITHOUT_FFTS.fullmatch(self._backend.device_name(device.index)):
             ffts = (self._make("sync_address").value or 0,)
-        return NpuBinary(self._backend, function, binary, ffts)
+        return NpuBinary(self._backend, function, binary, ffts, rule)
 
     def _make(self, name: str, *arguments: object) -> c_void_p:
         handle = c_void_p()

@@ -12,10 +12,11 @@ typedef struct {{
     void *ffts, *lock, *workspace;
     {fields}
     uint32_t grid[3];
+    void *printer;
 }} Packed;
 
 void entry(uint32_t block, Packed *packed, void *(*touch)(const void *, size_t)) {{
-    if ((uintptr_t)packed->ffts >> 16 != 0xFF75)
+    if ((uintptr_t)packed->ffts >> 16 != 0xFF75 || packed->printer)
         abort();
     uint32_t *grid = packed->grid;
     uint32_t program[] = {{block % grid[0], block / grid[0] % grid[1], block / grid[0] / grid[1]}};

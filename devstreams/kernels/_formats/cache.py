@@ -20,6 +20,10 @@ def find(files: Files) -> list[tuple[str, str]]:
 def read(files: Files, stem: str, loader: KernelLoader) -> Description:
     metadata = files.read_json(f"{stem}.json")
     signature = ttir.read(files.read(f"{stem}.ttir"), f"{stem}.ttir")
+    hidden = loader.hidden_parameters(metadata.fields)
+    parameters = signature.parameters[: len(signature.parameters) - hidden]
+    if [each.type for each in signature.parameters[len(parameters) :]] != ["i32"] * hidden:
+        raise ValueError(f"{stem}.ttir lacks the {hidden} last parameters that {stem}.json names")
     target = metadata.record("target")
     variant = Variant(
         backend=backend_name(target.get("backend", str)),
@@ -36,9 +40,9 @@ def read(files: Files, stem: str, loader: KernelLoader) -> Description:
     )
     return Description(
         name=posixpath.basename(stem),
-        parameters=signature.parameters,
+        parameters=parameters,
         outputs=signature.outputs,
         variants=[variant],
         # The JIT compiles None in, so each pointer that remains was a tensor.
-        required=[each.name for each in signature.parameters if each.is_pointer],
+        required=[each.name for each in parameters if each.is_pointer],
     )

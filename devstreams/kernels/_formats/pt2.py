@@ -98,6 +98,11 @@ def read(files: Files, node: Node, backend: str, loader: KernelLoader) -> Descri
     # Triton's own files, where they were copied in, say what the node does not.
     ttir = f"{posixpath.dirname(stem)}/{node.function}"
     compiled = cache.read(files, ttir, loader) if f"{ttir}.ttir" in files else None
+    if compiled is None and loader.needs_metadata:
+        raise ValueError(
+            f"nothing says how {stem}{loader.suffix} is launched: put {node.function}.ttir and "
+            ".json from Triton's cache beside it"
+        )
     declared = _declared(node, compiled)
     given = _match(node.arguments, declared)
     # Triton compiles in an argument that is None or 1, and calls its type "constexpr".

@@ -74,6 +74,8 @@ class Launcher:
             if callable(grid):
                 grid = grid({**description.constants, **dict(zip(self._names, given, strict=True))})
             sizes = self._grid(grid)
+            if binary.check_grid is not None and 0 not in sizes:
+                binary.check_grid(sizes)
             target = self.backend.current(self.index) if stream is None else self._target(stream)
         except (TypeError, ValueError) as error:
             kind = TypeError if isinstance(error, TypeError) else ValueError
