@@ -45,7 +45,7 @@ class Limits(NamedTuple):
     fast_pitch: int = 1
     #: Whether the device's operators convert and index every dtype just as the host's do.
     operators: bool = False
-    #: Whether torch queues a copy between two devices without waiting for it.
+    #: Whether torch queues a copy of any layout between two devices, without waiting for it.
     peers: bool = False
     #: Whether `linear` and `pitched` take pageable memory, which they may use at once.
     pageable: bool = False

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from devstreams._copies import checks, planner
+from devstreams._copies import checks, peers, planner
 from devstreams._copies.geometry import Geometry, Side, of_layout, of_views
 from devstreams._copies.methods.runner import Route
 from devstreams._copies.planner import Content, Reach
@@ -135,7 +135,10 @@ def queue(
         work = functools.partial(_run_later, route, stream._shared, dst.data, src.data, *indices)
     else:
         work = functools.partial(route.run, stream, dst, src, *indices)
-    done = submit(
+    hand_in: Callable[..., Event | None] = submit
+    if ordered and route.plan.kind == D2D and dst.device != src.device:
+        hand_in = peers.submit_with_partner
+    done = hand_in(
         stream, name, work, (src,), (dst,),
         ordered=ordered, with_event=True, inline=route.tracked, touched=touched,
     )  # fmt: skip

@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 import torch
 
+from devstreams._copies.checks import is_tiled
 from devstreams._copies.geometry import of_layout
 from devstreams._copies.methods import staging
 from devstreams._copies.methods.views import as_words, pieces
@@ -15,7 +16,7 @@ from devstreams._copies.planner import Content, Plan
 from devstreams._core import private
 from devstreams._core.stream import Stream
 from devstreams._core.strides import addresses
-from devstreams.backends.base import D2D, H2D, H2H
+from devstreams.backends.base import D2D, H2D, H2H, Backend
 
 #: `copy_part(stream, dst, src)` plans and runs a copy between a buffer and one side.
 CopyPart = Callable[..., None]
@@ -32,7 +33,9 @@ def selected(stream: Stream) -> contextlib.AbstractContextManager[object]:
     return _ALREADY if backend.is_host or backend.get_stream(-1) == stream._key else stream
 
 
-def with_copy(plan: Plan, dst: torch.Tensor, src: torch.Tensor, queued: bool) -> bool:
+def with_copy(
+    backend: Backend, plan: Plan, dst: torch.Tensor, src: torch.Tensor, queued: bool
+) -> bool:
     """`queued` is whether `copy_` is asked not to wait for the end."""
     if plan.content is not Content.BYTES and plan.kind != H2H:
         # One vendor's `copy_` ignores these lazy flags in several combinations.
@@ -41,8 +44,13 @@ def with_copy(plan: Plan, dst: torch.Tensor, src: torch.Tensor, queued: bool) ->
         if dst.is_neg():
             dst, src = private.negated_views.of(dst), private.negated_views.of(src)
         src = src.resolve_conj().resolve_neg()
-    if plan.kind == D2D and dst.dtype != src.dtype and dst.device != src.device:
-        src = src.to(dst.dtype)  # One vendor's `copy_` would convert before the source is ready.
+    if plan.kind == D2D and not backend.copy_engine.limits.peers and dst.device != src.device:
+        # Only a flat range may cross. For anything else one vendor's `copy_` runs operators that
+        # convert before the source is ready, or that give `dst` new memory and fill that.
+        src = src.to(dst.dtype).contiguous()
+        flat = dst.shape == src.shape and dst.is_contiguous()
+        if not flat or is_tiled(backend, dst) or is_tiled(backend, src):
+            src = src.to(dst.device, non_blocking=queued)
     dst.copy_(src, non_blocking=queued)
     return True
 

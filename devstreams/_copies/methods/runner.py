@@ -115,7 +115,7 @@ class Route:
                     return buffered(plan, self.copy_part, stream, dst, src)
                 if name == "contiguous":
                     return operators.by_rows(plan, dst, src)
-                return operators.with_copy(plan, dst, src, queued)
+                return operators.with_copy(self.backend, plan, dst, src, queued)
 
         return method
 
