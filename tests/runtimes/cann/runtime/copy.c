@@ -2,7 +2,7 @@
 #include <stdatomic.h>
 #include <string.h>
 
-#include "runtime.h"
+#include "memory.h"
 
 enum { MAX_WIDTH = 5000000, MAX_HEIGHT = 5 * 1024 * 1024, MAX_BATCH = 2048 };
 
@@ -83,7 +83,8 @@ static aclError check_copy(const Copy *copy, aclrtMemcpyKind kind) {
 }
 
 static aclError check_queueable(const Copy *copy) {
-    REQUIRE(direction(copy) != ACL_MEMCPY_HOST_TO_HOST, ACL_ERROR_INVALID_PARAM,
+    /* hicann/runtime, api_error.cc, ApiErrorDecorator::MemcpyAsync. */
+    REQUIRE(direction(copy) != ACL_MEMCPY_HOST_TO_HOST, ACL_ERROR_RT_FEATURE_NOT_SUPPORT,
             "a stream cannot copy from host to host");
     int owners[] = {copy->dst.owner, copy->src.owner};
     for (int i = 0; i < 2; i++)
@@ -92,10 +93,18 @@ static aclError check_queueable(const Copy *copy) {
     return ACL_SUCCESS;
 }
 
+static bool in_capture(const Stream *stream) {
+    HOLD(state_lock);
+    return stream && stream->capture;
+}
+
 /* The device cannot reach pageable memory, so the host waits for the stream and copies it. */
 static aclError queue_or_copy_now(const Copy *copy, aclrtStream stream) {
     if (!is_pageable(copy))
         return submit(stream, run_copy, copy, sizeof *copy);
+    /* It is refused in any mode of capture (api_error.cc, ApiErrorDecorator::MemcpyAsync). */
+    REQUIRE(!in_capture(stream), ACL_ERROR_RT_PARAM_INVALID,
+            "a copy of pageable memory cannot be captured");
     TRY(aclrtSynchronizeStream(stream));
     run_copy(copy);
     return ACL_SUCCESS;
@@ -111,6 +120,10 @@ aclError aclrtMemcpy(void *dst, size_t room, const void *src, size_t size, aclrt
         return ACL_SUCCESS;
     Copy copy = describe(dst, room, src, size, size, 1);
     TRY(check_copy(&copy, kind));
+    /* hicann/runtime, 11-04_virtual_memory_management.md, aclrtReserveMemAddress. */
+    bool peers = copy.dst.owner >= 0 && copy.src.owner >= 0 && copy.dst.owner != copy.src.owner;
+    REQUIRE(!peers || !(is_reserved(dst) || is_reserved(src)), ACL_ERROR_RT_PARAM_INVALID,
+            "only aclrtMemcpyAsync copies virtual memory between two devices");
     TRY(check_synchronous_call("a synchronous copy"));
     run_copy(&copy);
     return ACL_SUCCESS;
@@ -139,7 +152,8 @@ aclError aclrtMemcpy2dAsync(void *dst, size_t dpitch, const void *src, size_t sp
             "height %zu is not in 1..%d", height, MAX_HEIGHT);
     Copy copy = describe(dst, dpitch, src, spitch, width, height);
     TRY(check_copy(&copy, kind));
-    REQUIRE(crosses_link(&copy), ACL_ERROR_INVALID_PARAM, "a 2D copy must be H2D or D2H");
+    /* hicann/runtime 8.5.0, api_error.cc, MemCopy2DCheckParam. */
+    REQUIRE(crosses_link(&copy), ACL_ERROR_RT_FEATURE_NOT_SUPPORT, "a 2D copy must be H2D or D2H");
     TRY(check_queueable(&copy));
     return queue_or_copy_now(&copy, stream);
 }

@@ -8,7 +8,7 @@
 #include <sys/mman.h>
 #include <sys/param.h>
 
-#include "runtime.h"
+#include "memory.h"
 
 static const size_t DEVICE_CAPACITY = (size_t)8 << 30;
 
@@ -16,80 +16,105 @@ static const size_t DEVICE_CAPACITY = (size_t)8 << 30;
 static const size_t JUNK_SIZE = (size_t)32 << 20;
 enum { JUNK = 0xA5, PAGE_SIZE = 4096 };
 
-typedef struct Block {
-    struct Block *next;
-    char *address, *bytes;
-    size_t size;
-    int owner;
-} Block;
-
-static pthread_mutex_t memory_lock = PTHREAD_MUTEX_INITIALIZER;
+pthread_mutex_t memory_lock = PTHREAD_MUTEX_INITIALIZER;
 static Block *blocks;
 static size_t used[DEVICE_COUNT];
 
-static char *map_pages(size_t size, int protection) {
+char *map_pages(size_t size, int protection) {
     void *pages = mmap(NULL, size, protection, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     return pages == MAP_FAILED ? NULL : pages;
 }
 
-static aclError allocate(void **address, size_t size, int owner) {
-    REQUIRE(size > 0, ACL_ERROR_INVALID_PARAM, "cannot allocate 0 bytes");
-    HOLD(memory_lock);
+aclError take_bytes(char **bytes, size_t size, int owner, size_t junk) {
     if (owner != PINNED && size > DEVICE_CAPACITY - used[owner])
         return ACL_ERROR_RT_MEMORY_ALLOCATION;
-
-    char *bytes = map_pages(size, PROT_READ | PROT_WRITE);
-    *address = owner == PINNED ? bytes : map_pages(size, PROT_NONE);
-    REQUIRE(bytes && *address, ACL_ERROR_RT_MEMORY_ALLOCATION, "cannot map %zu bytes", size);
+    *bytes = map_pages(size, PROT_READ | PROT_WRITE);
+    REQUIRE(*bytes, ACL_ERROR_RT_MEMORY_ALLOCATION, "cannot map %zu bytes", size);
     if (owner != PINNED) {
-        memset(bytes, JUNK, MIN(size, JUNK_SIZE));
+        memset(*bytes, JUNK, MIN(size, junk));
         used[owner] += size;
     }
-    Block *block = malloc(sizeof *block);
-    *block = (Block){blocks, *address, bytes, size, owner};
-    blocks = block;
     return ACL_SUCCESS;
 }
 
-static aclError deallocate(void *address, bool pinned) {
-    HOLD(memory_lock);
-    Block **link = &blocks;
-    while (*link && (*link)->address != address)
-        link = &(*link)->next;
-    Block *block = *link;
-    REQUIRE(block && (block->owner == PINNED) == pinned, ACL_ERROR_RT_PARAM_INVALID,
-            "%p is not an allocation of %s memory", address, pinned ? "pinned" : "device");
-
-    *link = block->next;
-    munmap(block->address, block->size);
-    if (!pinned) {
-        munmap(block->bytes, block->size);
-        used[block->owner] -= block->size;
-    }
-    free(block);
-    return ACL_SUCCESS;
+void give_back_bytes(char *bytes, size_t size, int owner) {
+    munmap(bytes, size);
+    if (owner != PINNED)
+        used[owner] -= size;
 }
 
-static const Block *find_block(const char *address) {
-    const Block *block = blocks;
+void add_block(Block block) {
+    block.next = blocks;
+    blocks = memcpy(malloc(sizeof block), &block, sizeof block);
+}
+
+Block *find_block(const void *pointer) {
+    const char *address = pointer;
+    Block *block = blocks;
     while (block && !(address >= block->address && address < block->address + block->size))
         block = block->next;
     return block;
 }
 
+void remove_block(Block *block) {
+    Block **link = &blocks;
+    while (*link != block)
+        link = &(*link)->next;
+    *link = block->next;
+    free(block->granules);
+    free(block);
+}
+
+static aclError allocate(void **address, size_t size, int owner) {
+    REQUIRE(size > 0, ACL_ERROR_INVALID_PARAM, "cannot allocate 0 bytes");
+    HOLD(memory_lock);
+    char *bytes;
+    TRY(take_bytes(&bytes, size, owner, JUNK_SIZE));
+    *address = owner == PINNED ? bytes : map_pages(size, PROT_NONE);
+    REQUIRE(*address, ACL_ERROR_RT_MEMORY_ALLOCATION, "cannot map %zu bytes", size);
+    add_block((Block){.address = *address, .bytes = bytes, .size = size, .owner = owner});
+    return ACL_SUCCESS;
+}
+
+static aclError deallocate(void *address, bool pinned) {
+    HOLD(memory_lock);
+    Block *block = find_block(address);
+    bool starts = block && block->address == address && !block->granules;
+    REQUIRE(starts && (block->owner == PINNED) == pinned, ACL_ERROR_RT_PARAM_INVALID,
+            "%p is not an allocation of %s memory", address, pinned ? "pinned" : "device");
+    if (!pinned)
+        munmap(block->address, block->size);
+    give_back_bytes(block->bytes, block->size, block->owner);
+    remove_block(block);
+    return ACL_SUCCESS;
+}
+
 int owner_of(const void *address) {
     HOLD(memory_lock);
     const Block *block = find_block(address);
-    return block ? block->owner : PAGEABLE;
+    return block && block->owner != UNBOUND ? block->owner : PAGEABLE;
 }
 
+bool is_reserved(const void *address) {
+    HOLD(memory_lock);
+    const Block *block = find_block(address);
+    return block && block->granules;
+}
+
+/* A range may run from one mapping into the next, but not over a gap (hicann/driver, svm_cpy.c,
+ * svm_copy_check_addr_prop_cap). */
 void *locate(const void *address, size_t size) {
     HOLD(memory_lock);
     const Block *block = find_block(address);
     if (!block)
         return NULL;
     size_t offset = (const char *)address - block->address;
-    return size <= block->size - offset ? block->bytes + offset : NULL;
+    if (size > block->size - offset)
+        return NULL;
+    for (size_t i = offset / GRANULE; block->granules && i * GRANULE < offset + size; i++)
+        if (!block->granules[i])
+            return NULL;
+    return block->bytes + offset;
 }
 
 void *touch(const void *address, size_t size) {
