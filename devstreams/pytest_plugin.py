@@ -75,7 +75,10 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
     marker = item.get_closest_marker("ds_backends")
     if marker is None or "_ds_backend_name" in getattr(item, "fixturenames", ()):
         return
-    if not any(name in ds.available_backends() for name in _names_for(item)):
+    from devstreams._core.registry import probe
+
+    names = [name for name in _names_for(item) if isinstance(name, str)]
+    if not any(isinstance(probe(name), ds.Backend) for name in names):
         pytest.skip(f"runs only on {', '.join(marker.args)}")
 
 

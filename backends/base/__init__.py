@@ -48,7 +48,8 @@ __all__ = [
     "Driver",
     "EventPrimitives",
     "Grid",
-    "Indexed", "Integers",
+    "Indexed",
+    "Integers",
     "KernelLoader",
     "Key",
     "Layout",
@@ -72,6 +73,6 @@ __all__ = [
     "integer",
     "observe",
     "private_or",
-]  # fmt: skip
+]
 
 publish(__name__, {name: globals()[name] for name in __all__})

@@ -7,13 +7,14 @@ import functools
 import pkgutil
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, ClassVar, Generic, TypeAlias
+from typing import Any, ClassVar, Generic, TypeAlias, cast
 
 import torch
 from typing_extensions import TypeVar
 
 from devstreams._core.arguments import describe, integer
 from devstreams._core.errors import BackendUnavailableError, DevStreamsError
+from devstreams._core.waiting import refuse_in_capture
 from devstreams.backends.base.copies import CopyEngine
 from devstreams.backends.base.event import generic_event_id
 from devstreams.backends.base.kernels import KernelLoader
@@ -101,12 +102,13 @@ class Backend(Generic[S]):
     def synchronize(self, device: DeviceLike = None) -> None:
         """Waits for every stream of `device`, by default the current one. Ctrl-C ends the wait."""
         index, failures = self.index_of(device), []
-        self.current(index).synchronize()  # In a graph capture it raises.
+        self.current(index).synchronize()  # Torch's tools see this one.
         # The vendor's wait ignores Ctrl-C, so ours come first.
         for stream in list(self.streams.values()):
             if stream.device_index == index and stream._lender is None:
                 try:
-                    stream.synchronize()
+                    refuse_in_capture(stream, stream._capturing())
+                    cast("Any", stream)._finish()
                 except DevStreamsError as failure:
                     failures.append(failure)
         if failures:

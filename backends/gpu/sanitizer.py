@@ -102,6 +102,5 @@ class _Informant(Observer[Stream]):
 def _addresses(views: Sequence[Any]) -> set[int]:
     """The sanitizer knows a tensor by its address, so it is not told of some blocks of one."""
     plain = (view for view in views if type(view) in (torch.Tensor, torch.nn.Parameter))
-    return {view.data_ptr() for view in plain if view.is_cuda and view.layout is torch.strided} - {
-        0
-    }
+    dense = (view for view in plain if view.is_cuda and view.layout is torch.strided)
+    return {view.data_ptr() for view in dense if view.numel()}

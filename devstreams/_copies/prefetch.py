@@ -99,7 +99,7 @@ class _Epoch(Generic[T]):
             finally:
                 self._failure = None
         first, consumer = self._ahead[0], stream._backend.current(stream.device_index)
-        first.done.synchronize()  # The consumer cannot be given batches faster than they arrive.
+        first.done._finish()  # The consumer cannot be given batches faster than they arrive.
         # Once a batch is dropped, uploads wait for its consumer. So they cannot run far ahead.
         lend(stream, first.storages, consumer)
         return cast("T", self._ahead.popleft().batch)
@@ -110,7 +110,7 @@ class _Epoch(Generic[T]):
 
     def _fetch(self, source: Iterator[T], stream: Stream) -> None:
         if self._refills and self._ahead:  # The link rests from the end of this wait.
-            self._ahead[-1].done.synchronize()
+            self._ahead[-1].done._finish()
         try:
             if not self._read:
                 self._read.extend(itertools.islice(source, 1))

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from multiprocessing.reduction import ForkingPickler
-from typing import Any
+from typing import Any, cast
 
 import torch
 from typing_extensions import Self
@@ -121,10 +122,7 @@ class Event(Notifying):
 
     @classmethod
     def _unrecorded(cls, backend: Backend, index: int) -> Self:
-        kind = cls if issubclass(cls, backend.event_class) else backend.event_class
-        if not issubclass(kind, cls):
-            raise TypeError(f"{cls.__name__} must derive from {kind.__name__}, its backend's class")
-        self = kind._blank(backend, index)
+        self: Self = _class_for(cast("Any", cls), backend.event_class)._blank(backend, index)
         self._stream, self._serial, self._captured = None, -1, False
         return self
 
@@ -258,13 +256,11 @@ class Event(Notifying):
         Other threads run meanwhile, and Ctrl-C ends the wait. A timeout does not stop the work.
         It raises `DevStreamsError` in a graph capture, and if the event was never recorded.
         """
-        serial = self._serial
         limit = check_host_wait(self._recorded_on(), timeout, self._captured)
         if is_profiling():
-            in_row("synchronize", self._block, limit)
+            in_row("synchronize", self._finish, limit)
         else:
-            self._block(limit)
-        self._reached(serial)
+            self._finish(limit)
 
     @eager
     def elapsed_time(self, end: torch.Event) -> float:
@@ -275,17 +271,20 @@ class Event(Notifying):
         """
         if not isinstance(end, torch.Event):
             raise TypeError(f"end must be an Event, ours or the vendor's, not {describe(end)}")
+        if not isinstance(end, Event) and self._timed and type(end) is not type(self._twin):
+            kind = type(self._twin)
+            raise TypeError(f"end must be ours or a {kind.__module__}.Event, not {describe(end)}")
         if not self._timed or (isinstance(end, Event) and not end._timed):
             raise ValueError("both events must be made with enable_timing=True")
         if isinstance(end, Event):
             end._recorded_on()
         elif end.device is None or end.device.index is None:
-            self._recorded_on()._check_event(end)
             raise DevStreamsError(NEVER_RECORDED)
         if self._recorded_on().device != end.device:
             raise ValueError(f"the events are on two devices, {self.device} and {end.device}")
-        self.synchronize()
-        end.synchronize()
+        for event in (self, end):
+            if not event.query():
+                event.synchronize()
         return self._between(self._twin, end._twin if isinstance(end, Event) else end)
 
     def _recorded_on(self) -> Stream:
@@ -295,15 +294,48 @@ class Event(Notifying):
 
     def _block(self, timeout: float = math.inf) -> None:
         """The host waits. No observer is told."""
-        if not self._done_within(timeout):
+        if not self._as_now()._done_within(timeout):
             raise timed_out(self if self._is_open else self._stream, timeout)
+
+    def _finish(self, timeout: float = math.inf) -> None:
+        """`synchronize`, unseen by torch's tools."""
+        serial = self._serial
+        self._block(timeout)
+        self._reached(serial)
+
+    def _as_now(self) -> Event:
+        """An event for the present record. A replay gives an external one the next, unannounced.
+
+        That is not done for an interprocess event, since a dead peer would stop a stream for good.
+        """
+        if not self._external:
+            return self
+        stream = Stream(self.device)
+        self._wait_for_twin(stream)
+        point = stream._mark()
+        point._blocking = self._blocking
+        return point
 
     def _reached(self, serial: int) -> None:
         self._raise_failure()
+        self._ended(serial)
+
+    def _ended(self, serial: int) -> None:
         self._finished = serial or -1
         self._recorded_on()._release_finished(serial)
         for observer in observers:
             observer.reached(self)
+
+
+@functools.cache
+def _class_for(asked: Any, backends: Any) -> Any:
+    """A class that is both the one that was called, which may be a user's, and the backend's."""
+    if issubclass(asked, backends) or issubclass(backends, asked):
+        return asked if issubclass(asked, backends) else backends
+    for base in asked.__mro__:
+        if issubclass(base, Event) and base.__module__.startswith("devstreams.backends."):
+            raise TypeError(f"a {base.__name__} cannot be a {backends.__name__}")
+    return type(asked.__name__, (asked, backends), {"__module__": asked.__module__})
 
 
 def _reduce(event: Event) -> tuple[Any, ...]:

@@ -136,6 +136,8 @@ class Monitor:
             notice = self._new.popleft()
             event = notice.event
             notices = self._notices.setdefault(event if event._is_open else event._stream, [])
+            if len(notices).bit_count() == 1:  # Withdrawn ones may be stuck behind the first.
+                notices[:] = sorted(entry for entry in notices if entry[2].is_wanted)
             heapq.heappush(notices, (event._serial, next(self._numbers), notice))
         for key, notices in list(self._notices.items()):
             stream = notices[0][2].event._stream

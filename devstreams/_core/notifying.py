@@ -30,7 +30,10 @@ class Notifying(EventPrimitives):
 
     _captured: bool
     _duties: list[Any]
+    _serial: int
     _recorded_on: Callable[[], Any]
+    _as_now: Callable[[], Any]
+    _ended: Callable[[int], None]
 
     @eager
     def add_done_callback(self, fn: Callable[[Self], object]) -> None:
@@ -52,15 +55,26 @@ class Notifying(EventPrimitives):
     def remove_done_callback(self, fn: Callable[[Self], object]) -> int:
         """Withdraws `fn` where it still waits for the latest record, and says how many times."""
         notices = [duty for duty in self._duties if type(duty) is Notice and duty.fn == fn]
-        return sum(notice.withdraw() is not None for notice in notices)
+        return sum(map(self._withdraw, notices))
 
     @eager
     def done(self) -> bool:
         """`query`, but true where that would raise because the work has failed."""
         if self._captured:
             refuse_in_capture(self._stream, captured=True)
+        if self._stream is None:
+            return True
+        serial = self._serial
         with self._backend.polling():
-            return self._stream is None or is_over(self)
+            if not is_over(self):
+                return False
+        self._ended(serial)
+        return True
+
+    def result(self) -> None:
+        """Raises if the work has failed, or `asyncio.InvalidStateError` if it is not done."""
+        if not self.query():
+            raise asyncio.InvalidStateError(f"{self!r} is not done")
 
     def cancelled(self) -> bool:
         """False: queued work cannot be cancelled."""
@@ -85,16 +99,21 @@ class Notifying(EventPrimitives):
         try:
             yield from future
         finally:
-            notice.withdraw()
+            self._withdraw(notice)
         self.query()  # It raises if the work failed.
 
     def _notify(self, action: Callable[[], object], fn: object = None) -> Notice:
-        notice, duties = Notice(self, action, fn), self._duties
-        while self._is_open and duties and duties[0].event is None:  # No record clears these.
+        notice, duties = Notice(self._as_now(), action, fn), self._duties
+        while self._is_open and duties and not duties[0].is_wanted:  # No record clears these.
             del duties[:1]
         duties.append(notice)
         monitor.notify(notice)
         return notice
+
+    def _withdraw(self, notice: Notice) -> bool:
+        with contextlib.suppress(ValueError):  # A later record has passed it to a stand-in.
+            self._duties.remove(notice)
+        return notice.withdraw() is not None
 
     def _report(self, fn: Callable[[Self], object]) -> None:
         for observer in observers:

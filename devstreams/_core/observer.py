@@ -76,5 +76,5 @@ observers: list[Observer[Any]] = []
 
 
 def observe(observer: Observer[Any]) -> None:
-    """Tells `observer` of every call from now on, before the tools that come and go."""
-    observers.insert(0, observer)
+    """Tells `observer` of every call from now on."""
+    observers.append(observer)

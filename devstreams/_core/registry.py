@@ -88,7 +88,8 @@ def _first_usable(device_type: str | None = None) -> Backend | None:
 def available_backends() -> list[str]:
     """The names of the backends that can be used now, best first. `"cpu"` is always last.
 
-    It starts no built-in backend's driver, so a process may fork after it.
+    Where torch can count the devices without their driver, that is not started, so a process may
+    fork after this. A driver that then fails to start takes its backend off the list.
     """
     return [name for name in known_backends() if _is_usable(name)]
 

@@ -276,13 +276,11 @@ class Stream(StreamPrimitives):
         Other threads run meanwhile, and Ctrl-C ends the wait. A timeout does not stop the work.
         In a graph capture it raises `DevStreamsError`.
         """
-        serial = next(serials)
         limit = check_host_wait(self, timeout, self._capturing())
         if is_profiling():
-            in_row("synchronize", self._drain, limit)
+            in_row("synchronize", self._finish, limit)
         else:
-            self._drain(limit)
-        self._reached(serial)
+            self._finish(limit)
 
     @eager
     def wait_stream(self, stream: StreamLike) -> None:
@@ -373,6 +371,12 @@ class Stream(StreamPrimitives):
             if not event._done_within(left):
                 raise timed_out(self, timeout)
             event._raise_failure()
+
+    def _finish(self, timeout: float = math.inf) -> None:
+        """`synchronize`, unseen by torch's tools."""
+        serial = next(serials)
+        self._drain(timeout)
+        self._reached(serial)
 
     def _mark_unless_idle(self, timeout: float) -> Event | None:
         with self._backend.polling():

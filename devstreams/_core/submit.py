@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable
 
 import torch
@@ -44,9 +45,7 @@ def submit(
         memory = {tensor.untyped_storage(): tensor for tensor in writes + reads}
     callers = order_after_current(stream) if ordered else ()
     if observers:
-        views = (reads, writes) if touched is None else touched()
-        for observer in observers:
-            observer.began(stream, name, *views)
+        _begin(stream, name, *((reads, writes) if touched is None else touched()))
     try:
         try:
             if not inline:
@@ -70,6 +69,15 @@ def submit(
         else:
             protect(stream, memory, done)
     return done
+
+
+def _begin(stream: Stream, name: str, reads: Views, writes: Views) -> None:
+    """An observer that finds a race raises, and the work is then over for those before it."""
+    with contextlib.ExitStack() as told:
+        for observer in observers:
+            observer.began(stream, name, reads, writes)
+            told.callback(observer.ended, stream)
+        told.pop_all()
 
 
 def _protect_for(

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import ctypes
+import itertools
 import math
+import sys
 import threading
 import time
+import traceback
 import warnings
 from collections.abc import Callable
 from concurrent.futures import Future, wait
@@ -78,8 +81,15 @@ def check_host_wait(stream: Any, timeout: float | None, captured: bool) -> float
         message = f"called a synchronizing {stream.device.type.upper()} operation"
         if mode > 1:
             raise DevStreamsError(message)
-        warnings.warn(message, stacklevel=3)
+        warnings.warn(message, stacklevel=_users_level())
     return limit
+
+
+def _users_level() -> int:
+    """The `stacklevel`, for this function's caller, of the first frame outside the package."""
+    frames = traceback.walk_stack(sys._getframe(1))
+    ours = (frame.f_globals.get("__name__", "").startswith("devstreams.") for frame, _ in frames)
+    return 1 + sum(itertools.takewhile(bool, ours))
 
 
 def refuse_in_capture(stream: Any, captured: bool) -> None:

@@ -149,7 +149,7 @@ class Branch(Generic[T]):
         stream, origins = self._stream, self._origins
         if stream is not None and not stream._backend.is_lost:
             # A wait cannot cross the edge of a graph capture.
-            same = origins[0]._capturing() == stream._capturing()
+            same = origins[0]._capturing() == self._done._captured
             self._join(stream, *origins if same else (stream,))
 
 

@@ -2,10 +2,12 @@
 
 import asyncio
 import gc
+import threading
 import time
 import weakref
 
 import pytest
+import torch
 from hazards import values
 
 import devstreams as ds
@@ -86,6 +88,11 @@ def test_each_recorded_event_has_its_own_handle(ds_stream, vendor):
 def test_time_is_measured_up_to_a_vendors_event(ds_stream, vendor):
     start, end = ds.Event(enable_timing=True), vendor.Event(enable_timing=True)
     start.record(ds_stream)
+    generic = ds_stream.backend.name not in ("cuda", "rocm", "npu")
+    if generic:  # Torch's generic calls know nothing of a vendor's event.
+        end = torch.Event(ds_stream.device, enable_timing=True)
+    with pytest.raises(TypeError, match="must be ours or"):
+        start.elapsed_time(vendor.Event() if generic else torch.Event(ds_stream.device))
     with pytest.raises(ds.DevStreamsError, match="never been recorded"):
         start.elapsed_time(end)
     stall(ds_stream, 0.05)
@@ -196,3 +203,60 @@ def test_a_keyword_of_another_backend_is_refused_by_name(ds_backend):
             ds.Stream(is_sync_launch=True)
     with pytest.raises(TypeError, match="colour"):
         ds.Stream(colour="red")
+
+
+@pytest.mark.parametrize("wait", ["callback", "synchronize"])
+def test_a_wait_for_an_external_event_is_for_the_record_before_it(ds_stream, wait):
+    event, ended = supported(external=True), threading.Event()
+    stall(ds_stream, 0.3)
+    event.record(ds_stream)
+    if wait == "callback":
+        event.add_done_callback(lambda event: ended.set())
+    else:
+        threading.Thread(target=lambda: (event.synchronize(), ended.set())).start()
+    time.sleep(0.1)
+    event.record(ds.Stream())  # This record is done at once, and the next not for long.
+    assert not ended.wait(0.05)
+    stall(ds_stream, 2)
+    event.record(ds_stream)
+    assert ended.wait(1.5)
+
+
+def test_a_subclass_of_event_works_on_every_backend(ds_stream, full):
+    class Named(ds.Event):
+        name = "mine"
+
+    event, source, target = Named(), full(1), full(0)
+    stall(ds_stream, 0.05)
+    ds.copy(target, source, stream=ds_stream)
+    ds_stream.record_event(event).synchronize()
+    assert (isinstance(event, Named), event.name, values(target)) == (True, "mine", [1])
+
+
+@pytest.mark.ds_no_race_check("it turns the checker on itself")
+def test_done_orders_the_host_as_query_does(ds_stream, full):
+    with ds.check_races():
+        source, host = full(1), ds.empty_pinned(1024)
+        stall(ds_stream, 0.1)
+        event = ds.copy(host, source, stream=ds_stream)
+        with pytest.raises(asyncio.InvalidStateError):
+            event.result()
+        while not event.done():
+            pass
+        assert (values(host), event.result()) == ([1], None)
+
+
+def test_waits_that_time_out_behind_a_callback_keep_nothing(ds_stream):
+    async def give_up():
+        for _ in range(300):
+            await asyncio.wait([event], timeout=0.001)
+
+    def notices():
+        return sum(type(each).__name__ == "Notice" for each in gc.get_objects())
+
+    stall(ds_stream, 3)
+    event, before = ds_stream.record_event(), notices()
+    event.add_done_callback(id)
+    asyncio.run(give_up())
+    assert notices() - before < 150
+    assert not event.query()

@@ -126,3 +126,14 @@ def test_a_compiled_function_runs_compiled_on_a_branch(ds_stream, full):
     model = torch.compile(lambda x: ds.fork(ds_stream, expert, x).join(), backend="eager")
     assert model(full(1)).cpu().unique().tolist() == [3]
     assert streams == [ds_stream]
+
+
+def test_a_branch_from_before_a_capture_may_be_dropped_in_it(ds_stream, full, capture):
+    origin, x = ds.Stream(), full(2)
+    with origin:
+        earlier = ds.fork(ds_stream, torch.neg, x)
+    with capture(origin) as graph:
+        y = ds.fork(ds_stream, torch.neg, x).join()
+        del earlier
+    graph.replay()
+    assert y.tolist() == [-2] * len(y)

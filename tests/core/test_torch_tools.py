@@ -52,8 +52,9 @@ HOST_WAITS = {
 def test_the_sync_debug_mode_sees_a_host_wait(ds_stream, full, sync_debug_mode, wait):
     x = full(1)
     sync_debug_mode("warn")
-    with pytest.warns(UserWarning, match="called a synchronizing"):
+    with pytest.warns(UserWarning, match="called a synchronizing") as seen:
         wait(ds_stream, x)
+    assert [each.filename for each in seen].count(__file__) == 1
     sync_debug_mode("error")
     with pytest.raises(RuntimeError, match="called a synchronizing"):
         wait(ds_stream, x)
@@ -68,6 +69,7 @@ def test_the_sync_debug_mode_allows_what_does_not_block(ds_stream, full, sync_de
     done = ds.copy_blocks(y.view(4, 256), host.view(4, 256), [0, 3], [2, 1], stream=ds_stream)
     done.query()
     asyncio.run(asyncio.wait_for(done, 5))
+    assert len([*ds.prefetch(batch for batch in [host] * 3)]) == 3
     sync_debug_mode("default")
     assert y.sum().item() == 1024
 
@@ -126,6 +128,18 @@ SANITIZED = """
                 except sanitizer.CUDASanitizerErrors:
                     print(name, earlier, later)
     torch.cuda.synchronize()
+    with first:
+        x.add_(1)
+    try:
+        with ds.check_races(), second:
+            try:
+                ds.copy(x, host)
+            except sanitizer.CUDASanitizerErrors:
+                ds.copy(y, host)
+                host.zero_()
+    except ds.RaceError:
+        print("the checker goes on")
+    torch.cuda.synchronize()
     sanitizer.cuda_sanitizer.disable()
 """
 
@@ -134,4 +148,5 @@ def test_the_sanitizer_reports_races_and_nothing_else(ds_device, run_python):
     if ds_device.type != "cuda":
         pytest.skip("it is the sanitizer of torch.cuda")
     uses = ["operator", "copy"]
-    assert run_python(SANITIZED).splitlines() == [f"nothing {a} {b}" for a in uses for b in uses]
+    races = [f"nothing {earlier} {later}" for earlier in uses for later in uses]
+    assert run_python(SANITIZED).splitlines() == [*races, "the checker goes on"]
