@@ -152,8 +152,8 @@ aclError aclrtMemcpy2dAsync(void *dst, size_t dpitch, const void *src, size_t sp
             "height %zu is not in 1..%d", height, MAX_HEIGHT);
     Copy copy = describe(dst, dpitch, src, spitch, width, height);
     TRY(check_copy(&copy, kind));
-    /* hicann/runtime 8.5.0, api_error.cc, MemCopy2DCheckParam. */
-    REQUIRE(crosses_link(&copy), ACL_ERROR_RT_FEATURE_NOT_SUPPORT, "a 2D copy must be H2D or D2H");
+    /* This comes before the runtime's own check (hicann/runtime, memory.cpp, CheckMemcpy2dParam). */
+    REQUIRE(crosses_link(&copy), ACL_ERROR_INVALID_PARAM, "a 2D copy must be H2D or D2H");
     TRY(check_queueable(&copy));
     return queue_or_copy_now(&copy, stream);
 }
