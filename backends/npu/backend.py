@@ -18,6 +18,7 @@ from devstreams.backends.npu.captures import Captures
 from devstreams.backends.npu.copies import NpuCopyEngine
 from devstreams.backends.npu.event import NpuEvent
 from devstreams.backends.npu.kernels import NpuKernelLoader
+from devstreams.backends.npu.relays import Relay
 from devstreams.backends.npu.segments import Segments
 from devstreams.backends.npu.stream import NpuStream
 from devstreams.backends.npu.tracing import NpuTracer
@@ -49,14 +50,23 @@ class NpuBackend(Backend[NpuStream]):
         #: Events that were dropped on a thread whose device is not open, until one that is.
         self.orphans: list[NpuEvent] = []
         self.captures = Captures(self)
+        self.relay = functools.cache(functools.partial(Relay, self))
         self.copy_engine = NpuCopyEngine(self)
         self.kernel_loader = NpuKernelLoader(self)
         self.tracer = NpuTracer(self)
         self._segments = [Segments(index) for index in self.devices]
 
+    @classmethod
+    def is_present(cls) -> bool:
+        return vendor.failure is None and not vendor.is_lost() and vendor.npu.device_count() > 0
+
     def find_devices(self) -> range:
         if vendor.failure is not None:
             raise BackendUnavailableError(vendor.failure)
+        if vendor.is_lost():
+            raise BackendUnavailableError(
+                "this process was forked from one that had used the NPU: use the 'spawn' method"
+            )
         if not vendor.npu.is_available():
             raise BackendUnavailableError("torch_npu finds no NPU, or no driver for one")
         vendor.native.require()

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from typing_extensions import Self
 
-from devstreams import Event
+from devstreams import DevStreamsError, Event
 from devstreams.backends.base import eager
 from devstreams.backends.npu import vendor
 
@@ -80,14 +80,20 @@ class NpuEvent(Event):
     # Another process knows nothing of our task queue, so an open event's calls do not stay there.
 
     def _record_twin(self, stream: NpuStream) -> None:
+        self._refuse_capture(stream)
         stream._follow_last_record(self)
         super()._record_twin(stream)
         if self._is_open:
             stream._queue.check()
 
     def _wait_for_twin(self, stream: NpuStream) -> None:
-        super()._wait_for_twin(stream)
+        self._refuse_capture(stream)
+        stream._wait_here(self._twin, vendor.npu.Event.wait)  # On any device.
         stream._queue.flush()
+
+    def _refuse_capture(self, stream: NpuStream) -> None:
+        if self._is_open and stream._capturing():  # CANN's refusal would stop the task queue.
+            raise DevStreamsError("an interprocess event cannot be used in a graph capture")
 
     # Waits of the host
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias, cast
 import torch
 from typing_extensions import Self
 
-from devstreams import DeviceGuard, DeviceLike, Stream
+from devstreams import DeviceGuard, DeviceLike, DevStreamsError, Stream
 from devstreams.backends import base
 from devstreams.backends.base import Key, PackedStream, eager, integer
 from devstreams.backends.npu import vendor
@@ -27,6 +27,8 @@ Call: TypeAlias = Callable[[Any, Any], None]
 _LONGEST_SLEEP = 1 << 31
 # An event may take this long to pass through the task queue, even to an idle stream.
 _ROUND_TRIP_SECONDS = 0.01
+# CANN's own refusal would stop torch_npu's task queue for good.
+_ACROSS_CAPTURE = "{!r} cannot wait across the edge of a graph capture, which keeps to one device"
 
 
 class NpuStream(Stream, vendor.VendorStream):  # type: ignore[misc]
@@ -187,22 +189,48 @@ class NpuStream(Stream, vendor.VendorStream):  # type: ignore[misc]
         self._record(event, type(event).record)
         self._backend.captures.has_joined(self._shared)  # Notes a capture that a wait will join.
 
-    def _wait(self, event: torch.Event, wait: Call = torch.Event.wait) -> None:
+    def _wait(self, event: Any) -> None:
+        if event._index == self._index:
+            self._wait_here(event, torch.Event.wait, event._captured)
+        elif not self._wait_across(event._index, lambda relay: relay._wait(event), event._captured):
+            event._block()
+
+    def _wait_foreign(self, event: torch.Event) -> None:
+        source = self._index if event.device is None else event.device.index
+        if source == self._index or isinstance(event, vendor.npu.ExternalEvent):
+            self._wait_here(event, type(event).wait)
+        elif not self._wait_across(source, lambda relay: relay._wait_foreign(event), False):
+            event.synchronize()
+
+    def _follow(self, other: NpuStream) -> None:
+        if other._index != self._index:
+            return self._wait(other._mark())
+        try:
+            event = other._spare_events.pop()
+        except IndexError:
+            event = torch.Event(other.device)
+        other._record(event)
+        self._wait_here(event, torch.Event.wait, other._capturing())
+        other._spare_events.append(event)
+
+    def _wait_here(self, event: torch.Event, wait: Call, captured: bool | None = None) -> None:
+        """Queues a wait. `captured` is whether the record went into a graph, if that is known."""
         backend, index = self._backend, self._index
-        source = index if event.device is None else event.device.index
-        if self._sync_launch or source != index:
+        beside_capture = captured or backend.captures.any_under_way(index)
+        if beside_capture and captured is False and self._capturing():
+            raise DevStreamsError(_ACROSS_CAPTURE.format(self))
+        if self._sync_launch:
             # A wait that arrives before its record waits for nothing. Between the queues of single
             # streams, torch_npu sees to that.
-            backend.default(source)._queue.flush()
+            self._queue.flush()
         backend.on_device(index, wait, event, self)
         # Another queue may record the event again, or free it. And the allocator gives a stream
         # the graph's memory only once the runtime has seen it join the capture.
-        if self._is_apart or source != index or backend.captures.any_under_way(index):
+        if self._is_apart or beside_capture:
             self._queue.flush()
 
-    def _wait_foreign(self, event: torch.Event) -> None:
-        self._wait(event, type(event).wait)
-
-    def _follow(self, other: NpuStream) -> None:
-        self._backend.captures.has_joined(other._shared)  # Notes a capture that this will join.
-        super()._follow(other)
+    def _wait_across(self, source: int, wait: Callable[[NpuStream], None], captured: bool) -> bool:
+        """Waits for an event of another device, or says that the host must."""
+        if captured or self._capturing():
+            raise DevStreamsError(_ACROSS_CAPTURE.format(self))
+        return self._backend.relay(source).pass_on(self, wait)

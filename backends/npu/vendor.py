@@ -1,5 +1,6 @@
 """torch_npu and its private names, or why it is missing. This package imports either way."""
 
+import os
 from typing import Any
 
 import torch
@@ -49,3 +50,8 @@ else:
     memory_stats = private_or(
         "torch_npu._C:_npu_memoryStats", None, "memory may grow while the host runs ahead"
     )
+
+
+def is_lost() -> bool:
+    """Whether a parent process started the runtime. torch_npu notices only in `multiprocessing`."""
+    return (getattr(npu, "_original_pid", None) or os.getpid()) != os.getpid()

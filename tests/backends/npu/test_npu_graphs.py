@@ -1,6 +1,7 @@
 """CANN's rules for a graph capture, and the chips that have no graphs."""
 
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 import torch
@@ -94,6 +95,47 @@ def test_copies_leave_their_stream_joined(capture, ds_stream, full, columns):
     assert values(back[:, columns]) == [5]
 
 
+def test_prefetch_is_refused_in_a_capture_and_leaves_it_whole(capture, full):
+    x, batches = full(1), iter(ds.prefetch([torch.full((4,), float(n)) for n in range(9)]))
+    kept = next(batches)
+    with capture() as graph:
+        with pytest.raises(ds.DevStreamsError, match="capture"):
+            next(batches)
+        del kept
+        x.add_(1)
+    graph.replay()
+    assert values(x) == [2]
+    assert [values(batch) for batch in batches] == [[n] for n in range(1, 9)]
+
+
+def test_bookkeeping_adds_nothing_to_a_stream_that_has_been_joined(capture, ds_stream, full):
+    x, host = full(1), ds.empty_pinned(1024).zero_()
+    lent = ds.fork(ds_stream, with_a_temporary, x).join()
+    with capture() as graph:
+        ds.fork(ds_stream, lambda: host.copy_(x + 1, non_blocking=True)).join()
+        ds.record_stream(host, ds_stream)
+        del lent
+    graph.replay()
+    torch.npu.synchronize()
+    assert values(host) == [2]
+
+
+def test_a_wait_across_the_edge_of_a_capture_is_refused(ds_backend, capture, ds_stream, full):
+    x, earlier = full(1), ds_stream.record_event()
+    others = [ds.Stream(index) for index in range(1, ds_backend.device_count())]
+    with capture() as graph:
+        main = ds.current_stream()
+        waits = [earlier.wait, lambda: main.wait_stream(ds_stream)]
+        for other in others:
+            waits += [partial(main.wait_stream, other), partial(other.wait_stream, main)]
+        for wait in waits:
+            with pytest.raises(ds.DevStreamsError, match="edge of a graph capture"):
+                wait()
+        x.add_(1)
+    graph.replay()
+    assert values(x) == [2]
+
+
 def test_an_event_of_a_capture_is_not_reused_beside_it(capture, ds_stream, full):
     x = full(1)
 
@@ -116,5 +158,11 @@ def test_a_chip_without_graphs_does_everything_else(run_python):
         side, x, host = ds.Stream(), torch.ones(4, device="npu"), ds.empty_pinned(4)
         ds.copy(host, ds.fork(side, torch.add, x, 1).join(), stream=side).synchronize()
         print(host.tolist(), side.is_capturing())
+        ds.testing.stall(side, 0.2)
+        ds.copy(host, x, stream=side)
+        (other := ds.Stream(1)).wait_stream(side)
+        other.synchronize()
+        print(host.tolist())
     """
-    assert run_python(program, CANN_SIM_NO_GRAPHS="1") == "[2.0, 2.0, 2.0, 2.0] False"
+    report = run_python(program, CANN_SIM_NO_GRAPHS="1").splitlines()
+    assert report == [f"{[2.0] * 4} False", f"{[1.0] * 4}"]

@@ -42,6 +42,7 @@ PROGRAM = """
         "timing": timed,
         "new streams": lambda: (ds.Stream(1), ds.Stream(1, -1), ds.current_stream(1)),
         "device": lambda: ds.get_backend().synchronize(1),
+        "copy": lambda: ds.copy(x, host, stream=side).synchronize(),
         "handle": lambda: side.native_handle,
         "record_stream": lambda: ds.record_stream([x, host], other),
     }

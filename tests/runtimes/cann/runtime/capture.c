@@ -22,7 +22,7 @@ static __thread aclmdlRICaptureMode thread_mode = ACL_MODEL_RI_CAPTURE_MODE_GLOB
 /* api/api_c_standard_soc.cc, rtStreamGetCaptureInfo and its neighbours: this comes first. */
 #define REQUIRE_GRAPHS() \
     do { \
-        if (!has_graphs()) \
+        if (is_old_chip()) \
             return ACL_ERROR_RT_FEATURE_NOT_SUPPORT; \
     } while (0)
 

@@ -39,13 +39,13 @@ bool is_switched_on(const char *variable) {
     return value && atoi(value);
 }
 
-static bool lacks_graphs;
+static bool old_chip;
 
 __attribute__((constructor)) static void read_chip_from_environment(void) {
-    lacks_graphs = is_switched_on("CANN_SIM_NO_GRAPHS");
+    old_chip = is_switched_on("CANN_SIM_NO_GRAPHS");
 }
 
-bool has_graphs(void) { return !lacks_graphs; }
+bool is_old_chip(void) { return old_chip; }
 
 static char renamed_chip[32];
 
@@ -53,7 +53,7 @@ static char renamed_chip[32];
 void simRenameChip(const char *name) { strncpy(renamed_chip, name, sizeof renamed_chip - 1); }
 
 const char *aclrtGetSocName(void) {
-    return *renamed_chip ? renamed_chip : lacks_graphs ? "Ascend310B1" : "Ascend910B1";
+    return *renamed_chip ? renamed_chip : old_chip ? "Ascend310B1" : "Ascend910B1";
 }
 
 aclError aclsysGetCANNVersion(aclCANNPackageName name, aclCANNPackageVersion *version) {

@@ -1,6 +1,7 @@
 /* Events. A wait is for the latest record that has reached the runtime, if any has. */
 #include <stdlib.h>
 #include <time.h>
+#include <unistd.h>
 
 #include "runtime.h"
 
@@ -16,6 +17,9 @@ typedef struct {
     unsigned references; /* its owner, and each record that has yet to run */
     Mark mark;
     int64_t time_ns;
+
+    Shared *shared; /* of an interprocess event, which has none of the other state */
+    int file;
 
     CapturedRecord captured; /* it has a graph while that record is the one that counts */
 } Event;
@@ -48,8 +52,10 @@ static void run_wait(const void *arguments) {
 
 aclError aclrtCreateEventExWithFlag(aclrtEvent *handle, uint32_t flags) {
     TRY(check_context());
-    REQUIRE(!(flags & (ACL_EVENT_EXTERNAL | ACL_EVENT_IPC)), NOT_SIMULATED,
-            "external and interprocess events are not simulated");
+    REQUIRE(!(flags & ACL_EVENT_EXTERNAL), NOT_SIMULATED, "external events are not simulated");
+    /* The manual's page on aclrtIpcGetEventHandle lists the chips. */
+    if (flags & ACL_EVENT_IPC && is_old_chip())
+        return ACL_ERROR_RT_FEATURE_NOT_SUPPORT;
     Event *event = malloc(sizeof *event);
     *event = (Event){
         .device = current_device,
@@ -57,6 +63,21 @@ aclError aclrtCreateEventExWithFlag(aclrtEvent *handle, uint32_t flags) {
         .references = 1,
     };
     *handle = event;
+    return flags & ACL_EVENT_IPC ? create_shared(&event->shared, &event->file) : ACL_SUCCESS;
+}
+
+aclError aclrtIpcGetEventHandle(aclrtEvent event_handle, aclrtIpcEventHandle *handle) {
+    const Event *event = event_handle;
+    REQUIRE(event->shared, ACL_ERROR_RT_PARAM_INVALID, "the event is not an interprocess one");
+    describe_shared(event->file, handle);
+    return ACL_SUCCESS;
+}
+
+aclError aclrtIpcOpenEventHandle(aclrtIpcEventHandle handle, aclrtEvent *result) {
+    TRY(check_context());
+    Event event = {.device = current_device, .references = 1};
+    TRY(open_shared(&handle, &event.shared, &event.file));
+    *(Event *)(*result = malloc(sizeof event)) = event;
     return ACL_SUCCESS;
 }
 
@@ -64,8 +85,11 @@ aclError aclrtCreateEventWithFlag(aclrtEvent *handle, uint32_t flags) {
     return aclrtCreateEventExWithFlag(handle, flags);
 }
 
-aclError aclrtDestroyEvent(aclrtEvent event) {
+aclError aclrtDestroyEvent(aclrtEvent handle) {
+    Event *event = handle;
     HOLD(state_lock);
+    if (event->shared)
+        close(event->file);
     release(event);
     return ACL_SUCCESS;
 }
@@ -79,6 +103,8 @@ aclError aclrtRecordEvent(aclrtEvent event_handle, aclrtStream stream_handle) {
     REQUIRE(event->device == stream->device, ACL_ERROR_RT_STREAM_CONTEXT,
             "an event of device %d is recorded on device %d", event->device, stream->device);
 
+    if (event->shared)
+        return record_shared(event->shared, stream);
     if (stream->capture) {
         event->captured = capture_record(stream);
         return ACL_SUCCESS;
@@ -98,6 +124,8 @@ aclError aclrtStreamWaitEvent(aclrtStream stream_handle, aclrtEvent event_handle
     lag_task_queue();
     HOLD(state_lock);
     TRY(check_stream(stream));
+    if (event->shared)
+        return wait_for_shared(event->shared, stream);
     if (event->captured.graph)
         return capture_wait(stream, &event->captured);
     if (!event->mark.stream)
@@ -105,6 +133,10 @@ aclError aclrtStreamWaitEvent(aclrtStream stream_handle, aclrtEvent event_handle
     if (stream->capture)
         return break_capture(stream->capture, ACL_ERROR_RT_CAPTURE_DEPENDENCY,
                              "waiting for an event from outside");
+    /* core/src/event/event.cc: WaitSendCheck compares the streams' numbers and not their devices,
+     * and CrossDeviceEventWait succeeds without a task on a chip that cannot wait for a value. */
+    if (event->mark.stream->id == stream->id || (event->device != stream->device && is_old_chip()))
+        return ACL_SUCCESS;
     return submit_locked(stream, run_wait, &event->mark, sizeof event->mark);
 }
 
@@ -118,13 +150,15 @@ aclError aclrtQueryEventStatus(aclrtEvent handle, aclrtEventRecordedStatus *stat
     const Event *event = handle;
     HOLD(state_lock);
     TRY(check_observable(event, "querying an event"));
-    *status = is_reached(event->mark) ? ACL_EVENT_RECORDED_STATUS_COMPLETE
-                                      : ACL_EVENT_RECORDED_STATUS_NOT_READY;
+    bool done = event->shared ? is_shared_done(event->shared) : is_reached(event->mark);
+    *status = done ? ACL_EVENT_RECORDED_STATUS_COMPLETE : ACL_EVENT_RECORDED_STATUS_NOT_READY;
     return check_no_fault();
 }
 
 aclError aclrtSynchronizeEvent(aclrtEvent handle) {
     const Event *event = handle;
+    if (event->shared)
+        block_on_shared(event->shared);
     HOLD(state_lock);
     TRY(check_observable(event, "synchronizing an event"));
     wait_for_mark(event->mark);

@@ -50,8 +50,9 @@ bool can_reach(int device, int owner);
 /* Whether an environment variable is set to a number other than 0. */
 bool is_switched_on(const char *variable);
 
-/* False with CANN_SIM_NO_GRAPHS=1, which simulates a chip such as the 910A or the 310B. */
-bool has_graphs(void);
+/* With CANN_SIM_NO_GRAPHS=1 it is one such as the 910A or the 310B, which has no graphs, no
+ * interprocess events and no waits between devices. */
+bool is_old_chip(void);
 
 /* ---- threads.c ---- */
 
@@ -145,6 +146,20 @@ aclError break_capture(Graph *graph, aclError code, const char *action);
 
 /* Refuses a call that waits for the device, if the mode of some capture forbids it. */
 aclError check_may_block(const char *action);
+
+/* ---- interprocess.c ---- */
+
+typedef struct Shared Shared;
+
+aclError create_shared(Shared **shared, int *file);
+void describe_shared(int file, aclrtIpcEventHandle *handle);
+aclError open_shared(const aclrtIpcEventHandle *handle, Shared **shared, int *file);
+bool is_shared_done(Shared *shared);
+void block_on_shared(Shared *shared);
+
+/* These need `state_lock`. */
+aclError record_shared(Shared *shared, Stream *stream);
+aclError wait_for_shared(Shared *shared, Stream *stream);
 
 /* ---- memory.c ---- */
 

@@ -13,6 +13,7 @@ pthread_cond_t progress = PTHREAD_COND_INITIALIZER;
 
 /* A destroyed stream stays on this list, because events and waits still point at it. */
 static Stream *streams;
+static int32_t stream_counts[DEVICE_COUNT];
 
 static atomic_uint task_queue_lag_us;
 
@@ -120,7 +121,7 @@ aclError aclrtCreateStreamWithConfig(aclrtStream *handle, uint32_t priority, uin
     Stream *stream = malloc(sizeof *stream);
     *stream = (Stream){
         .next = streams,
-        .id = streams ? streams->id + 1 : 0,
+        .id = stream_counts[current_device]++,
         .device = current_device,
         .has_work = PTHREAD_COND_INITIALIZER,
     };
