@@ -2,7 +2,8 @@
  *
  * The prototypes, numbers and limits are HIP's, so the ROCm backend runs unchanged and
  * asynchronously on an NVIDIA GPU. Streams, events and modules are CUDA's own handles, which lets
- * a CUDA build of torch share them. An attribute that is not translated aborts the process. */
+ * a CUDA build of torch share them. An attribute that is not translated aborts the process.
+ * Sources are in ROCm/rocm-systems, under projects/clr/hipamd/src. */
 #include <cuda.h>
 #include <elf.h>
 #include <hip/hip_runtime_api.h>
@@ -11,7 +12,10 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "rules.h"
+
 enum { LEAST_PRIORITY = 1, GREATEST_PRIORITY = -1, MAX_BATCH = 8192, MAX_LOW_STREAMS = 4096 };
+enum { WALL_KILOHERTZ = 100000, GFX11_CLOCK_RATIO = 25 };
 
 static _Noreturn void stop(const char *problem, long value) {
   fprintf(stderr, "hip_on_cuda: %s: %ld\n", problem, value);
@@ -78,8 +82,18 @@ static CUdevice_attribute device_attribute(hipDeviceAttribute_t attribute) {
   }
 }
 
+/* Torch's sleeping kernel counts the shader clock, but on gfx11 the far slower wall clock
+ * (pytorch/pytorch, aten/src/ATen/cuda/Sleep.cu). Here the kernel's clock is given, so a gfx11 is
+ * imitated by calling that the wall clock. */
 hipError_t hipDeviceGetAttribute(int *value, hipDeviceAttribute_t attribute, int device) {
-  return FORWARD(cuDeviceGetAttribute(value, device_attribute(attribute), device));
+  bool is_wall = attribute == hipDeviceAttributeWallClockRate;
+  bool is_gfx11 = getenv("HIP_ON_CUDA_GFX11") != NULL;
+  CUdevice_attribute name = device_attribute(is_wall ? hipDeviceAttributeClockRate : attribute);
+  hipError_t status = FORWARD(cuDeviceGetAttribute(value, name, device));
+  if (status != hipSuccess) return status;
+  if (is_wall && !is_gfx11) *value = WALL_KILOHERTZ;
+  if (attribute == hipDeviceAttributeClockRate && is_gfx11) *value *= GFX11_CLOCK_RATIO;
+  return hipSuccess;
 }
 
 hipError_t hipDeviceGetStreamPriorityRange(int *least, int *greatest) {
@@ -103,6 +117,7 @@ static int clamp(int priority) {
 hipError_t hipStreamCreateWithPriority(hipStream_t *stream, unsigned flags, int priority) {
   priority = clamp(priority);
   hipError_t status = FORWARD(cuStreamCreateWithPriority((CUstream *)stream, flags, priority));
+  if (status == hipSuccess) note_stream((CUstream)*stream);
   if (status == hipSuccess && priority == LEAST_PRIORITY) {
     pthread_mutex_lock(&low_lock);
     if (low_count == MAX_LOW_STREAMS) stop("too many streams of low priority", low_count);
@@ -132,22 +147,79 @@ hipError_t hipStreamIsCapturing(hipStream_t stream, hipStreamCaptureStatus *stat
   return FORWARD(cuStreamIsCapturing((CUstream)stream, (CUstreamCaptureStatus *)status));
 }
 
+hipError_t hipStreamGetCaptureInfo_v2(hipStream_t stream, hipStreamCaptureStatus *status,
+                                      unsigned long long *id, hipGraph_t *graph,
+                                      const hipGraphNode_t **nodes, size_t *count) {
+  const CUgraphEdgeData *edges;
+  return FORWARD(cuStreamGetCaptureInfo_v3(
+      (CUstream)stream, (CUstreamCaptureStatus *)status, (cuuint64_t *)id, (CUgraph *)graph,
+      (const CUgraphNode **)nodes, nodes ? &edges : NULL, count));
+}
+
+/* hip_graph.cpp, ihipStreamUpdateCaptureDependencies: it links no streams, and leaves out a node
+ * that the stream already has. */
+hipError_t hipStreamUpdateCaptureDependencies(hipStream_t stream, hipGraphNode_t *nodes,
+                                              size_t count, unsigned flags) {
+  if (flags != hipStreamAddCaptureDependencies) stop("this flag is not translated", flags);
+  size_t i = 0;
+  do {
+    hipStreamCaptureStatus state;
+    const hipGraphNode_t *own;
+    size_t left = 0;
+    hipError_t status = hipStreamGetCaptureInfo_v2(stream, &state, NULL, NULL, &own, &left);
+    if (status != hipSuccess) return status;
+    if (state != hipStreamCaptureStatusActive) return note(hipErrorIllegalState);
+    if (count == 0) break;
+    while (left && own[left - 1] != nodes[i]) left--;
+    if (left) continue;
+    status = FORWARD(cuStreamUpdateCaptureDependencies_v2(
+        (CUstream)stream, (CUgraphNode *)&nodes[i], NULL, 1, CU_STREAM_ADD_CAPTURE_DEPENDENCIES));
+    if (status != hipSuccess) return status;
+  } while (++i < count);
+  return hipSuccess;
+}
+
 hipError_t hipThreadExchangeStreamCaptureMode(hipStreamCaptureMode *mode) {
   return FORWARD(cuThreadExchangeStreamCaptureMode((CUstreamCaptureMode *)mode));
 }
 
 hipError_t hipEventCreateWithFlags(hipEvent_t *event, unsigned flags) {
-  return FORWARD(cuEventCreate((CUevent *)event, flags));
+  hipError_t status = FORWARD(cuEventCreate((CUevent *)event, flags));
+  if (status == hipSuccess) note_creation((CUevent)*event, flags);
+  return status;
 }
 
-hipError_t hipEventDestroy(hipEvent_t event) { return FORWARD(cuEventDestroy((CUevent)event)); }
+hipError_t hipEventDestroy(hipEvent_t event) {
+  note_destruction((CUevent)event);
+  return FORWARD(cuEventDestroy((CUevent)event));
+}
 
 hipError_t hipEventRecord(hipEvent_t event, hipStream_t stream) {
-  return FORWARD(cuEventRecord((CUevent)event, (CUstream)stream));
+  hipError_t status = FORWARD(cuEventRecord((CUevent)event, (CUstream)stream));
+  if (status == hipSuccess) note_record((CUevent)event, (CUstream)stream);
+  return status;
 }
 
 hipError_t hipStreamWaitEvent(hipStream_t stream, hipEvent_t event, unsigned flags) {
+  enter();
+  if (!note_wait((CUstream)stream, (CUevent)event, "devstreams"))
+    return note(hipErrorStreamCaptureIsolation);
   return FORWARD(cuStreamWaitEvent((CUstream)stream, (CUevent)event, flags));
+}
+
+/* hip_event.cpp, Event::elapsedTime: it refuses an event without timing, says whether the work is
+ * done, and looks at no capture. */
+hipError_t hipEventElapsedTime(float *milliseconds, hipEvent_t start, hipEvent_t end) {
+  if (!start || !end || !is_timed((CUevent)start) || !is_timed((CUevent)end))
+    return note(hipErrorInvalidHandle);
+  CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_RELAXED;
+  *milliseconds = 0;
+  enter();
+  cuThreadExchangeStreamCaptureMode(&mode);
+  CUresult status = start == end ? cuEventQuery((CUevent)start)
+                                 : cuEventElapsedTime(milliseconds, (CUevent)start, (CUevent)end);
+  cuThreadExchangeStreamCaptureMode(&mode);
+  return note((hipError_t)status);
 }
 
 /* Memory */
@@ -167,36 +239,36 @@ hipError_t hipPointerGetAttributes(hipPointerAttribute_t *attributes, const void
   return status;
 }
 
-hipError_t hipPointerGetAttribute(void *value, hipPointer_attribute name, hipDeviceptr_t pointer) {
-  hipPointerAttribute_t all;
-  hipError_t status = hipPointerGetAttributes(&all, pointer);
-  if (status != hipSuccess) return status;
-  if (all.type == hipMemoryTypeUnregistered) return note(hipErrorInvalidValue);
-  CUdeviceptr address = (CUdeviceptr)pointer;
-  switch (name) {
-    case HIP_POINTER_ATTRIBUTE_MEMORY_TYPE: *(unsigned *)value = all.type; return hipSuccess;
-    case HIP_POINTER_ATTRIBUTE_DEVICE_ORDINAL: *(int *)value = all.device; return hipSuccess;
-    case HIP_POINTER_ATTRIBUTE_DEVICE_POINTER:
-      *(void **)value = all.devicePointer;
-      return hipSuccess;
-    case HIP_POINTER_ATTRIBUTE_RANGE_START_ADDR:
-      return FORWARD(cuPointerGetAttribute(value, CU_POINTER_ATTRIBUTE_RANGE_START_ADDR, address));
-    case HIP_POINTER_ATTRIBUTE_RANGE_SIZE:
-      return FORWARD(cuPointerGetAttribute(value, CU_POINTER_ATTRIBUTE_RANGE_SIZE, address));
-    default: stop("this pointer attribute is not translated", name);
-  }
+/* CUDA leaves both at 0 for memory that it does not know. */
+static hipError_t range_of(void *pointer, void **start, size_t *size) {
+  CUpointer_attribute names[] = {CU_POINTER_ATTRIBUTE_RANGE_START_ADDR,
+                                 CU_POINTER_ATTRIBUTE_RANGE_SIZE};
+  void *values[] = {start, size};
+  *start = NULL;
+  *size = 0;
+  return FORWARD(cuPointerGetAttributes(2, names, values, (CUdeviceptr)pointer));
 }
 
+/* hip_memory.cpp, ihipPointerGetAttributes: a range's size is cut to 32 bits. */
 hipError_t hipDrvPointerGetAttributes(unsigned count, hipPointer_attribute *names, void **values,
                                       hipDeviceptr_t pointer) {
+  void *start;
+  size_t size;
+  hipError_t status = range_of(pointer, &start, &size);
   for (unsigned i = 0; i < count; i++) {
-    // These two have the same numbers in CUDA.
-    if (names[i] != HIP_POINTER_ATTRIBUTE_RANGE_START_ADDR &&
-        names[i] != HIP_POINTER_ATTRIBUTE_RANGE_SIZE)
-      return note(hipErrorInvalidValue);
+    if (names[i] == HIP_POINTER_ATTRIBUTE_RANGE_START_ADDR) *(void **)values[i] = start;
+    else if (names[i] == HIP_POINTER_ATTRIBUTE_RANGE_SIZE) *(uint32_t *)values[i] = size;
+    else stop("this pointer attribute is not translated", names[i]);
   }
-  return FORWARD(
-      cuPointerGetAttributes(count, (CUpointer_attribute *)names, values, (CUdeviceptr)pointer));
+  return status;
+}
+
+/* hip_memory.cpp, hipMemGetAddressRange: the size is whole, but the base is the address of shared
+ * virtual memory, which need not be the host's for a registered range. */
+hipError_t hipMemGetAddressRange(hipDeviceptr_t *base, size_t *size, hipDeviceptr_t pointer) {
+  hipError_t status = range_of(pointer, base, size);
+  *base = NULL;
+  return status == hipSuccess && !*size ? note(hipErrorNotFound) : status;
 }
 
 hipError_t hipHostGetDevicePointer(void **device, void *host, unsigned flags) {
@@ -229,6 +301,10 @@ hipError_t hipMemcpy2DAsync(void *dst, size_t dpitch, const void *src, size_t sp
                             size_t height, hipMemcpyKind kind, hipStream_t stream) {
   if (width > dpitch || width > spitch) return note(hipErrorInvalidPitchValue);
   if (!is_kind(kind, dst, src)) return note(hipErrorInvalidMemcpyDirection);
+  /* hip_memory.cpp, ihipMemcpy3D_validate, which checks the node of a captured copy. */
+  hipStreamCaptureStatus state = hipStreamCaptureStatusNone;
+  if (stream && (dpitch >= INT32_MAX || spitch >= INT32_MAX)) hipStreamIsCapturing(stream, &state);
+  if (state != hipStreamCaptureStatusNone) return note(hipErrorInvalidValue);
   CUDA_MEMCPY2D copy = {
       .srcMemoryType = memory_type(src),
       .srcHost = src,
@@ -244,17 +320,22 @@ hipError_t hipMemcpy2DAsync(void *dst, size_t dpitch, const void *src, size_t sp
   return FORWARD(cuMemcpy2DAsync(&copy, (CUstream)stream));
 }
 
-/* As the strictest releases of HIP: attributes are refused, and a long batch faults. */
+/* As the strictest releases of HIP: a long batch faults. hip_memory.cpp, hipMemcpyBatchAsync:
+ * attributes and empty entries are refused, `failed` is needed, and a capture is ignored. */
 hipError_t hipMemcpyBatchAsync(void **dsts, void **srcs, size_t *sizes, size_t count,
                                hipMemcpyAttributes *attributes, size_t *attribute_indices,
                                size_t attribute_count, size_t *failed, hipStream_t stream) {
-  if (count == 0) return note(hipErrorInvalidValue);
+  hipStreamCaptureStatus state = hipStreamCaptureStatusNone;
+  if (stream) hipStreamIsCapturing(stream, &state);
+  if (state != hipStreamCaptureStatusNone) stop("a batch would run now, outside its graph", count);
+  if (count == 0 || !failed) return note(hipErrorInvalidValue);
   if (attributes || attribute_indices || attribute_count) return note(hipErrorNotSupported);
   if (count > MAX_BATCH) stop("a batch is too long", count);
   for (size_t i = 0; i < count; i++) {
     hipError_t status = hipMemcpyAsync(dsts[i], srcs[i], sizes[i], hipMemcpyDefault, stream);
+    if (sizes[i] == 0) status = note(hipErrorInvalidValue);
     if (status != hipSuccess) {
-      if (failed) *failed = i;
+      *failed = i;
       return status;
     }
   }
@@ -283,19 +364,24 @@ hipError_t hipFuncGetAttribute(int *value, hipFunction_attribute name, hipFuncti
 hipError_t hipModuleLaunchKernel(hipFunction_t function, unsigned gx, unsigned gy, unsigned gz,
                                  unsigned bx, unsigned by, unsigned bz, unsigned shared,
                                  hipStream_t stream, void **parameters, void **extra) {
+  /* hip_module.cpp: hipModuleLaunchKernel and ihipLaunchKernel_validate. */
+  if (gx > INT32_MAX || gy > 65536 || gz > 65536 || (parameters && extra))
+    return note(hipErrorInvalidValue);
   if ((uint64_t)gx * bx > UINT32_MAX || (uint64_t)gy * by > UINT32_MAX ||
       (uint64_t)gz * bz > UINT32_MAX)
     return note(hipErrorInvalidConfiguration);
-  /* The list has the same keys in both, but ends in 3 for HIP and in 0 for CUDA. */
+  /* ihipLaunchKernelCommand takes the list in this order alone. It ends in 0 for CUDA. */
   void *translated[5] = {0};
-  for (int i = 0; extra && extra[i] != HIP_LAUNCH_PARAM_END; i += 2) {
-    if (i == 4) stop("a launch's extra list does not end with HIP's mark", (long)extra[i]);
-    translated[i] = extra[i];
-    translated[i + 1] = extra[i + 1];
+  if (extra) {
+    if (extra[0] != HIP_LAUNCH_PARAM_BUFFER_POINTER || extra[2] != HIP_LAUNCH_PARAM_BUFFER_SIZE ||
+        extra[4] != HIP_LAUNCH_PARAM_END)
+      return note(hipErrorInvalidValue);
+    memcpy(translated, extra, 4 * sizeof *extra);
   }
   /* HIP needs no permission for more than 48 KiB of shared memory. */
   if (shared > 48 * 1024)
-    cuFuncSetAttribute((CUfunction)function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, shared);
+    cuFuncSetAttribute((CUfunction)function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+                       shared);
   return FORWARD(cuLaunchKernel((CUfunction)function, gx, gy, gz, bx, by, bz, shared,
                                 (CUstream)stream, parameters, extra ? translated : NULL));
 }

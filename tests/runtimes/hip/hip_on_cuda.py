@@ -4,17 +4,25 @@ import ctypes
 import subprocess
 from pathlib import Path
 
+import pytest
 from vendor_headers import HEADERS
 
 
 def build(library):
-    """Needs no GPU: the driver's symbols stay undefined until `register` loads it."""
+    """Needs no GPU: the driver's symbols stay undefined until `load`."""
     flags = [HEADERS[vendor].flags() for vendor in ("cuda", "rocm")]
     if None in flags:
         raise SystemExit("the forwarding library needs the headers in Triton's wheel")
-    source = Path(__file__).with_suffix(".c")
+    sources = sorted(Path(__file__).parent.glob("*.c"))
     options = ["-O2", "-Wall", "-Werror", "-shared", "-fPIC", "-pthread"]
-    subprocess.run(["gcc", *options, *flags[0], *flags[1], source, "-o", library], check=True)
+    command = ["gcc", *options, *flags[0], *flags[1], *sources, "-ldl", "-o", library]
+    subprocess.run(command, check=True)
+
+
+def load(library):
+    """It must come before torch is imported, so that torch's calls on events are seen too."""
+    ctypes.CDLL("libcuda.so.1", mode=ctypes.RTLD_GLOBAL)
+    ctypes.CDLL(library, mode=ctypes.RTLD_GLOBAL)
 
 
 def register(library):
@@ -22,5 +30,26 @@ def register(library):
     import devstreams as ds
     from devstreams.backends.rocm import RocmBackend
 
-    ctypes.CDLL("libcuda.so.1", mode=ctypes.RTLD_GLOBAL)
     ds.register_backend(RocmBackend(library))
+
+
+def take_breach(library):
+    """The first of HIP's rules that was broken since the last call, or an empty string."""
+    take = ctypes.CDLL(library).take_breach
+    take.restype = ctypes.c_char_p
+    return take().decode()
+
+
+class Referee:
+    """A pytest plugin that fails a test in which a rule was broken."""
+
+    def __init__(self, library):
+        self.library = library
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_call(self):
+        try:
+            return (yield)
+        finally:
+            if breach := take_breach(self.library):
+                pytest.fail(f"on HIP: {breach}")
