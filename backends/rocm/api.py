@@ -2,7 +2,7 @@
 
 import ctypes
 import os
-from ctypes import POINTER, byref, c_char_p, c_int, c_uint, c_void_p
+from ctypes import POINTER, byref, c_char_p, c_float, c_int, c_size_t, c_uint, c_ulonglong, c_void_p
 from typing import Any
 
 from devstreams import BackendUnavailableError
@@ -28,6 +28,21 @@ API = Api(
         "destroy_event": Prototype("hipEventDestroy", (c_void_p,)),
         "record_event": Prototype("hipEventRecord", (c_void_p, c_void_p)),
         "wait_event": Prototype("hipStreamWaitEvent", (c_void_p, c_void_p, c_uint)),
+        "elapsed": Prototype("hipEventElapsedTime", (POINTER(c_float), c_void_p, c_void_p)),
+        "capture_info": Prototype(
+            "hipStreamGetCaptureInfo_v2",
+            (
+                c_void_p,
+                POINTER(c_int),
+                POINTER(c_ulonglong),
+                c_void_p,
+                POINTER(POINTER(c_void_p)),
+                POINTER(c_size_t),
+            ),
+        ),
+        "update_dependencies": Prototype(
+            "hipStreamUpdateCaptureDependencies", (c_void_p, POINTER(c_void_p), c_size_t, c_uint)
+        ),
         "exchange_capture_mode": Prototype("hipThreadExchangeStreamCaptureMode", (POINTER(c_int),)),
     },
     constants={
@@ -37,7 +52,10 @@ API = Api(
         "relaxed_capture": Constant("hipStreamCaptureModeRelaxed", 2),
         "legacy_stream": Constant("hipStreamLegacy", 1),
         "per_thread_stream": Constant("hipStreamPerThread", 2),
+        "active_capture": Constant("hipStreamCaptureStatusActive", 1),
+        "add_dependencies": Constant("hipStreamAddCaptureDependencies", 0),
         "clock_rate": Constant("hipDeviceAttributeClockRate", 5),
+        "wall_clock_rate": Constant("hipDeviceAttributeWallClockRate", 10017),
     },
 )
 
