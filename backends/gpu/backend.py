@@ -59,7 +59,7 @@ class GpuBackend(Backend[GpuStream]):
     graph_trees = "torch._inductor.cudagraph_trees"
     api: ClassVar[Api]
     #: The attribute of `torch.version` that a build for this vendor sets.
-    toolkit: ClassVar[str] = "hip"
+    toolkit: ClassVar[str]
 
     def __init__(self, driver: Driver) -> None:
         super().__init__()

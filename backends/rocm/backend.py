@@ -36,6 +36,7 @@ class RocmBackend(GpuBackend):
     stream_class = RocmStream
     event_class = RocmEvent
     api = API
+    toolkit = "hip"
 
     def __init__(self, library: str | os.PathLike[str] | None = None) -> None:
         if library is None:

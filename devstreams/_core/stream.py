@@ -3,27 +3,27 @@
 from __future__ import annotations
 
 import collections
-import functools
 import math
 import weakref
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias, TypeVar, cast, overload
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, cast, overload
 
 import torch
 from typing_extensions import Self
 
 from devstreams._core import foreign, pool, registry, scopes
 from devstreams._core.arguments import describe, integer
-from devstreams._core.eager import eager, refuse_tracing
+from devstreams._core.eager import eager
 from devstreams._core.errors import DevStreamsError
 from devstreams._core.foreign import SupportsCudaStream
 from devstreams._core.holds import Holds, serials
+from devstreams._core.identity import Identified
 from devstreams._core.observer import observers
 from devstreams._core.profiler import in_row, is_profiling
 from devstreams._core.recycling import recent_events, take_unused
 from devstreams._core.scopes import Scope, local, running_loop
 from devstreams._core.waiting import aside, check_host_wait, timed_out
-from devstreams.backends.base import Backend, DeviceLike, Key, PackedStream, StreamPrimitives
+from devstreams.backends.base import Backend, DeviceLike, Key
 
 if TYPE_CHECKING:
     from devstreams._core.event import Event
@@ -35,24 +35,7 @@ E = TypeVar("E", bound=torch.Event)
 StreamLike: TypeAlias = torch.Stream | SupportsCudaStream | int
 
 
-class _PriorityRange:
-    """`priority_range()` gives the least and the greatest priority. Lower is more urgent.
-
-    On a class it takes a device, and by default answers for its backend's current one.
-    """
-
-    def __get__(self, stream: Stream | None, cls: type[Stream]) -> Callable[..., tuple[int, int]]:
-        if stream is not None:
-            return functools.partial(stream._backend.device_priorities, stream.device_index)
-
-        def priority_range(device: DeviceLike = None) -> tuple[int, int]:
-            return cls._resolve(device)[0].priority_range(device)
-
-        priority_range.__doc__ = self.__doc__
-        return priority_range
-
-
-class Stream(StreamPrimitives):
+class Stream(Identified):
     """`Stream(device=None, priority=0)` is a queue of work that no other live `Stream()` has.
 
     It is a `torch.Stream`, and an instance of its backend's subclass, which on an accelerator is
@@ -66,13 +49,9 @@ class Stream(StreamPrimitives):
 
     __slots__ = ()
 
-    #: The backend that a subclass belongs to.
-    backend_name: ClassVar[str | None] = None
-
     _backend: Backend[Stream]
     #: All that `__enter__` needs, which is quicker to read as one attribute.
     _selection: tuple[Callable[[int], Key], Callable[..., None], Key, int]
-    _hash: int
     #: What is kept alive until its work is done, and what only until another stream has waited.
     _until_done: Holds
     _until_waited: Holds
@@ -102,15 +81,6 @@ class Stream(StreamPrimitives):
         return cls.unpack(*fields)
 
     @classmethod
-    def _resolve(cls, device: DeviceLike) -> tuple[Backend, int]:
-        if cls.backend_name is None:
-            return registry.resolve(device)
-        backend = registry.default
-        if backend is None or not issubclass(backend.stream_class, cls):
-            backend = registry.named(cls.backend_name)
-        return backend, backend.index_of(device)
-
-    @classmethod
     def _with_options(cls, device: DeviceLike, priority: int, options: dict[str, Any]) -> Self:
         backend, _ = cls._resolve(device)
         kind = backend.stream_class
@@ -138,93 +108,10 @@ class Stream(StreamPrimitives):
         self = super()._view(backend, key, shared)
         self._selection = backend.get_stream, backend.select_stream, (*key,), self.device_index
         self._lease = None
-        self._hash = hash((self._native, self.device))  # As the vendors' classes hash.
         self._until_done = shared._until_done if shared else Holds(self)
         self._until_waited = shared._until_waited if shared else Holds(self)
         self._recent_events = recent_events(backend, self.device_index)
         self._find_lease = shared._find_lease if shared else type(None)
-        return self
-
-    # Identity
-
-    @property
-    def backend(self) -> Backend:
-        """The `Backend` of its device."""
-        return self._backend
-
-    @property
-    def native_handle(self) -> int:
-        """The driver's handle, for other libraries. Keep the stream while they use it."""
-        return self._native
-
-    @property
-    def priority(self) -> int:
-        """The priority that it was given, after clamping. Lower is more urgent."""
-        return self._priority()
-
-    priority_range = _PriorityRange()
-
-    def pack(self) -> PackedStream:
-        """Its identity as three integers, from which `unpack` gives an equal stream."""
-        return self._key
-
-    @classmethod
-    def unpack(cls, stream_id: int, device_index: int, device_type: int) -> Self:
-        """The stream that `pack` described: a default, pool or already seen stream.
-
-        The result does not own its queue. Any other three integers raise `ValueError`.
-        """
-        code = integer("device_type", device_type)
-        key = PackedStream(
-            integer("stream_id", stream_id), integer("device_index", device_index), code
-        )
-        backend = registry.with_code(code)
-        if not issubclass(backend.stream_class, cls):
-            raise ValueError(f"device_type {code} is the {backend.name} backend's, not {cls}'s")
-        return cast("Self", foreign.with_key(backend, key, backend.is_pool_stream))
-
-    @classmethod
-    def from_handle(cls, handle: int, device: DeviceLike = None) -> Self:
-        """Borrows another library's stream by its native handle, which is taken on trust.
-
-        `device` says where it lives. Its owner must not destroy it before the tensors used on it.
-        """
-        backend, index = cls._resolve(device)
-        return cast("Self", foreign.with_handle(backend, index, handle, anywhere=device is None))
-
-    def __eq__(self, other: object) -> bool:
-        if other is self:
-            refuse_tracing(self)
-        if not isinstance(other, Stream):
-            if not isinstance(other, torch.Stream):
-                return NotImplemented
-            if other.device_type != self.device_type:
-                return False
-            try:
-                other = as_stream(other)
-            except ValueError:
-                return False
-        return (
-            self._native == other._native
-            and self.device_index == other.device_index
-            and self.device_type == other.device_type
-        )
-
-    def __ne__(self, other: object) -> bool:
-        equal = self.__eq__(other)
-        return equal if equal is NotImplemented else not equal
-
-    def __hash__(self) -> int:
-        return self._hash
-
-    def __repr__(self) -> str:
-        name = f"{self.stream_id:#x}" if self.stream_id else "default"
-        return f"<{type(self).__name__} {name} on {self.device}>"
-
-    def __copy__(self) -> Self:
-        return self
-
-    def __deepcopy__(self, memo: object) -> Self:
         return self
 
     # Scopes
