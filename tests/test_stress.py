@@ -99,7 +99,7 @@ def test_data_loader_workers_can_use_streams(ds_device, run_python):
 
         def collate(numbers):
             batch = torch.zeros(len(numbers))
-            ds.copy(batch, torch.tensor(numbers), stream=ds.Stream()).synchronize()
+            ds.copy(batch, torch.tensor(numbers), stream=ds.Stream("cpu")).synchronize()
             return batch
 
         loader = torch.utils.data.DataLoader(

@@ -209,21 +209,31 @@ class NpuStream(Stream, vendor.VendorStream):  # type: ignore[misc]
             event = other._spare_events.pop()
         except IndexError:
             event = torch.Event(other.device)
+        captures = self._backend.captures
+        beside_capture = captures.has_joined(other._shared) or captures.any_under_way(self._index)
+        if beside_capture and not other._capturing():
+            self._refuse_capture()
         other._record(event)
-        self._wait_here(event, torch.Event.wait, other._capturing())
+        self._queue_wait(event, torch.Event.wait, beside_capture)
         other._spare_events.append(event)
 
     def _wait_here(self, event: torch.Event, wait: Call, captured: bool | None = None) -> None:
         """Queues a wait. `captured` is whether the record went into a graph, if that is known."""
-        backend, index = self._backend, self._index
-        beside_capture = captured or backend.captures.any_under_way(index)
-        if beside_capture and captured is False and self._capturing():
+        beside_capture = captured or self._backend.captures.any_under_way(self._index)
+        if beside_capture and captured is False:
+            self._refuse_capture()
+        self._queue_wait(event, wait, beside_capture)
+
+    def _refuse_capture(self) -> None:
+        if self._capturing():
             raise DevStreamsError(_ACROSS_CAPTURE.format(self))
+
+    def _queue_wait(self, event: torch.Event, wait: Call, beside_capture: bool) -> None:
         if self._sync_launch:
             # A wait that arrives before its record waits for nothing. Between the queues of single
             # streams, torch_npu sees to that.
             self._queue.flush()
-        backend.on_device(index, wait, event, self)
+        self._backend.on_device(self._index, wait, event, self)
         # Another queue may record the event again, or free it. And the allocator gives a stream
         # the graph's memory only once the runtime has seen it join the capture.
         if self._is_apart or beside_capture:

@@ -21,7 +21,7 @@ from devstreams.backends.gpu.event import GpuEvent
 _UNREAD = byref(c_float())
 
 
-class Point(NamedTuple):
+class Frontier(NamedTuple):
     """A place in a graph that is being captured: after these nodes."""
 
     capture: int
@@ -40,7 +40,7 @@ class RocmEvent(GpuEvent):
     _backend: Any
     _stream: Any
     #: Where it was last recorded, if that was in a capture.
-    _point: Point | None = None
+    _point: Frontier | None = None
 
     @classmethod
     def _blank(cls, backend: Any, index: int) -> Self:

@@ -13,7 +13,7 @@ from typing import Any
 
 from devstreams.backends.gpu.stream import GpuStream
 from devstreams.backends.rocm.api import API
-from devstreams.backends.rocm.event import Point, RocmEvent
+from devstreams.backends.rocm.event import Frontier, RocmEvent
 
 
 class RocmStream(GpuStream):
@@ -37,7 +37,7 @@ class RocmStream(GpuStream):
     def _ask(self, name: str, *arguments: object) -> None:
         self._backend.driver.checked(API.functions[name])(self._native, *arguments)
 
-    def _point(self) -> Point | None:
+    def _point(self) -> Frontier | None:
         """What the next work here would follow, if it goes into a graph."""
         if not self._capturing():
             return None
@@ -45,9 +45,9 @@ class RocmStream(GpuStream):
         self._ask("capture_info", byref(status), byref(capture), None, byref(nodes), byref(count))
         if status.value != API.constants["active_capture"].value:
             return None
-        return Point(capture.value, [nodes[i] for i in range(count.value)])
+        return Frontier(capture.value, [nodes[i] for i in range(count.value)])
 
-    def _follow_nodes(self, point: Point | None) -> bool:
+    def _follow_nodes(self, point: Frontier | None) -> bool:
         """False, with nothing done, unless this stream is already in the point's capture."""
         if point is None or (own := self._point()) is None or own.capture != point.capture:
             return False

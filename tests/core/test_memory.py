@@ -105,18 +105,18 @@ def test_host_memory_is_held_while_in_use_and_then_released(ds_stream, eventuall
     assert ds_stream.query()
 
 
-def test_rounds_of_streams_forks_events_and_copies_grow_nothing(ds_backend, full, eventually):
+def test_rounds_of_streams_forks_events_and_copies_grow_nothing(ds_backend, full):
     x, host = full(1, 16), ds.empty_pinned(16)
 
     def rounds(count):
         for _ in range(count):
             stream = ds.Stream()
             ds.fork(stream, torch.clone, x).join()
-            stream.record_event().add_done_callback(id)
+            # Each is waited for, since the events of a backlog are kept for reuse.
+            finished = threading.Event()
+            stream.record_event().add_done_callback(lambda _, finished=finished: finished.set())
             ds.copy(host, x, stream=stream).synchronize()
-        finished = []
-        stream.record_event().add_done_callback(finished.append)
-        assert eventually(lambda: finished)
+            assert finished.wait(5)
         gc.collect()
         return sys.getallocatedblocks(), threading.active_count()
 

@@ -293,9 +293,10 @@ def test_a_stream_list_goes_into_torch_npus_scatter(ds_backend):
         pytest.skip("needs two devices")
     x = torch.arange(8.0, device="npu:0")
     streams = ds.as_stream_list([None, ds.Stream(1)], devices=[0, 1])
-    stall(streams[1], 0.05)
+    stall(streams[1], 0.3)
     after_the_stall = streams[1].record_event()
     parts = torch.nn.parallel.comm.scatter(x, [0, 1], streams=streams)
+    ds.current_stream(0).synchronize()  # The source's stream makes the copy.
     assert after_the_stall.query(), "the copy did not follow the work on its stream"
     streams.synchronize()
     assert [part.device.index for part in parts] == [0, 1]

@@ -65,7 +65,7 @@ def test_timestamps_are_torch_npus(ds_stream):
     assert first.recorded_time() < middle.recorded_time() < last.recorded_time()
     with pytest.raises(ValueError, match="enable_timing"):
         ds_stream.record_event().recorded_time()
-    with pytest.raises(TypeError, match=r"torch\.npu\.Event"):
+    with pytest.raises(TypeError, match=r"ours or a torch_npu\S*Event"):
         first.elapsed_time(ds_stream.record_event(torch.Event("npu", enable_timing=True)))
 
 
