@@ -12,7 +12,7 @@ ANYWHERE = {
 ON_A_GPU = {
     **{name: ["-m", f"benchmarks.{name}"] for name in ("calls", "survey", "footprint", "programs")},
     "demo": ["-m", "devstreams", "demo"],
-    **{name: ["-m", f"benchmarks.{name}"] for name in ("kernels", "boxed", "races")},
+    **{name: ["-m", f"benchmarks.{name}"] for name in ("kernels", "boxed", "races", "nests")},
     "copies": ["-m", "benchmarks.copies", "--seed", "37", "--save", "docs/copies.json"],
     "copies_plot": ["-m", "benchmarks.copies_plot", "docs/copies.json", "docs/copies.png"],
 }

@@ -6,7 +6,9 @@ from devstreams._copies.blocks.copy_blocks import copy_blocks, plan_copy_blocks
 from devstreams._copies.blocks.indices import IndexLike
 from devstreams._copies.copy import CopyPlan, copy, plan_copy
 from devstreams._copies.memcpy import memcpy_2d, memcpy_2d_async
+from devstreams._copies.nests.prepared import PreparedCopy, prepare_copy
 from devstreams._copies.prefetch import Prefetcher, prefetch
+from devstreams._copies.transfer import transfer
 from devstreams._core.device import DeviceGuard, current_device, device
 from devstreams._core.errors import BackendUnavailableError, DevStreamsError, DriverError, RaceError
 from devstreams._core.event import Event
@@ -36,6 +38,7 @@ __all__ = [
     "IndexLike",
     "PackedStream",
     "Prefetcher",
+    "PreparedCopy",
     "RaceError",
     "Span",
     "Stream",
@@ -62,6 +65,7 @@ __all__ = [
     "plan_copy",
     "plan_copy_blocks",
     "prefetch",
+    "prepare_copy",
     "raw_alloc",
     "raw_delete",
     "record_stream",
@@ -70,4 +74,5 @@ __all__ = [
     "stream",
     "testing",
     "timeline",
+    "transfer",
 ]

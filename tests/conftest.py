@@ -17,7 +17,7 @@ import devstreams as ds
 
 def pytest_collection_modifyitems(items):
     """Once the checker has run on a GPU, torch's trace breaks checkpointing in that process."""
-    first = "test_differential.py", "test_branch_features.py"
+    first = "test_differential.py", "test_branch_features.py", "test_transfer.py"
     items.sort(key=lambda item: item.path.name not in first)
 
 

@@ -6,18 +6,16 @@ from typing import NamedTuple
 
 import torch
 
-from devstreams._copies import checks
-from devstreams._copies.geometry import of_views
 from devstreams._copies.methods.runner import Route
-from devstreams._copies.planner import Content
-from devstreams._copies.routes import queue, recall, route_for
+from devstreams._copies.nests.batch import Batch, stream_for
+from devstreams._copies.nests.pairs import Nest, Pairs
+from devstreams._copies.routes import queue, route_between
 from devstreams._copies.wrappers import Pair, inner_pairs
 from devstreams._core import private
 from devstreams._core.containers import PLAIN
 from devstreams._core.eager import eager
 from devstreams._core.event import Event
-from devstreams._core.stream import Stream, StreamLike
-from devstreams._core.strides import Footprint
+from devstreams._core.stream import StreamLike
 
 
 class CopyPlan(NamedTuple):
@@ -39,8 +37,8 @@ def described(route: Route) -> CopyPlan:
 
 @eager
 def copy(
-    dst: torch.Tensor,
-    src: torch.Tensor,
+    dst: Nest,
+    src: Nest,
     *,
     stream: StreamLike | None = None,
     method: str | None = None,
@@ -53,10 +51,16 @@ def copy(
     pageable memory it does. `method` insists on one of those that `plan_copy` lists.
 
     A `dst` that overlaps itself or `src` raises `ValueError`, and nothing is written.
+
+    `dst` and `src` may also be two nests: containers of one structure, whose tensors have the same
+    shapes. Mappings are paired by key. If any pair is bad, nothing moves, and the error says where.
     """
-    if type(dst) not in PLAIN and (pairs := inner_pairs(dst, src)):
-        return _copy_inside(dst, pairs, stream, method)
-    target, route = _prepare(dst, src, stream, method)
+    if type(dst) not in PLAIN:
+        if not isinstance(dst, torch.Tensor):
+            return _copy_nests(dst, src, stream, method)
+        if pairs := inner_pairs(dst, src):
+            return _copy_inside(dst, pairs, stream, method)
+    target, route = route_between(dst, src, stream, method)
     return queue("copy", route, target, dst, src, stream is not None)
 
 
@@ -65,14 +69,22 @@ def plan_copy(
     dst: torch.Tensor, src: torch.Tensor, *, stream: StreamLike | None = None
 ) -> CopyPlan:
     """Which method `copy` would take, and whether it would block. It raises what `copy` would."""
-    routes = [_prepare(*pair, stream, None) for pair in inner_pairs(dst, src) or [(dst, src)]]
+    routes = [route_between(*pair, stream, None) for pair in inner_pairs(dst, src) or [(dst, src)]]
     return described(max((route for _, route in routes), key=lambda route: route.blocking))
+
+
+def _copy_nests(dst: Nest, src: Nest, stream: StreamLike | None, method: str | None) -> Event:
+    pairs = Pairs(dst, src)
+    if method is not None:
+        raise ValueError("method is for one pair of tensors, and not for nests")
+    target = stream_for(pairs, stream)
+    return Batch(pairs, target).queue(target, stream is not None)
 
 
 def _copy_inside(
     wrapper: torch.Tensor, pairs: list[Pair], stream: StreamLike | None, method: str | None
 ) -> Event:
-    prepared = [(*_prepare(*pair, stream, method), *pair) for pair in pairs]
+    prepared = [(*route_between(*pair, stream, method), *pair) for pair in pairs]
     private.increment_version((wrapper,))
     events = [
         queue("copy", route, target, dst, src, stream is not None)
@@ -82,25 +94,3 @@ def _copy_inside(
         if event.device != events[-1].device:
             event.synchronize()
     return events[-1]
-
-
-def _prepare(
-    dst: torch.Tensor, src: torch.Tensor, stream: StreamLike | None, method: str | None
-) -> tuple[Stream, Route]:
-    geometry = recall(of_views, dst, src)
-    target = checks.stream_for(geometry, dst, src, stream)
-    content = checks.content_of(geometry, target._backend, dst, src)
-    route = route_for(geometry, target._backend, dst, src, content, method)
-    if geometry.one_device and checks.spans_meet(geometry, dst, src):
-        same = dst.data_ptr() == src.data_ptr() and all(
-            axis.dst == axis.src for axis in geometry.layout.axes
-        )
-        if same and route.plan.content is Content.BYTES:  # `x.copy_(x)` does nothing.
-            route = route.emptied()
-        elif not (same and dst.dtype == src.dtype) and _meet(dst, src):
-            raise ValueError("dst and src overlap: copy from a clone of src")
-    return target, route
-
-
-def _meet(dst: torch.Tensor, src: torch.Tensor) -> bool:
-    return Footprint.in_memory(dst).meets(Footprint.in_memory(src))

@@ -112,13 +112,17 @@ def bounced(layout: Layout, link: float, cover: int) -> float:
     return 30 + link * (1 if cover == 1 else 1.08) + layout.nbytes / 600e3
 
 
-def pageable(layout: Layout, kind: int, axis: Axis | None, limits: Limits) -> dict[str, float]:
+def pageable(
+    layout: Layout, kind: int, axis: Axis | None, limits: Limits, threads: int = 0
+) -> dict[str, float]:
     """Drivers and `copy_` stage pageable memory with one thread, and we use them all."""
     nbytes = layout.nbytes
     dense = _host_runs(layout, kind)[0] >= nbytes
     rate = 16e3 if kind == H2D else 9e3
+    # One thread of ours is slower than the driver's, which does not pass through the cache.
+    ours = min(22e3, threads * (10e3 if kind == H2D else 4e3)) if threads and dense else 22e3
     times = {
-        "staged": 27 + nbytes / 22e3,
+        "staged": 27 + nbytes / ours,
         "torch": (16 if layout.axes else 6) + nbytes / rate + (0 if dense else nbytes / 7e3),
     }
     if limits.pageable:

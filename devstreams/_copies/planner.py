@@ -19,6 +19,8 @@ MOST_WORDS = 1 << 29
 SLOT_BYTES = 16 << 20
 # With no help from the driver, more rows than this move sooner by a method that blocks.
 _MOST_TORCH_ROWS = 4096
+# Gathering, converting and scattering cost the host as much as copying this many blocks.
+_CONVERTED_SINGLY = 3
 
 
 class Content(enum.IntEnum):
@@ -102,9 +104,15 @@ def _best_bounce(layout: Layout, kind: int, alignment: int, limits: Limits) -> t
 
 
 def plan(
-    layout: Layout, kind: int, alignment: int, content: Content, limits: Limits, reach: Reach
+    layout: Layout,
+    kind: int,
+    alignment: int,
+    content: Content,
+    limits: Limits,
+    reach: Reach,
+    threads: int = 0,
 ) -> Plan:
-    """`alignment` is that of the two first addresses."""
+    """`alignment` is that of the two first addresses. `threads` are the host's, or 0 for plenty."""
     word, cover, reachable = layout.word(alignment), 1, reach is Reach.DIRECT
     as_bytes, on_host = content is Content.BYTES, H2H in limits.linear
     times = raw_costs(layout, kind, word, limits) if as_bytes and (reachable or on_host) else {}
@@ -124,7 +132,7 @@ def plan(
             times["bounced"], cover = _best_bounce(layout, kind, alignment, limits)
         times = {name: time for name, time in times.items() if time < math.inf}
         direct = limits._replace(pageable=limits.pageable and as_bytes and reach is Reach.PAGEABLE)
-        waits = ranked(costs.pageable(layout, kind, pitched_axis(layout, limits), direct))
+        waits = ranked(costs.pageable(layout, kind, pitched_axis(layout, limits), direct, threads))
         if reach is Reach.IN_PIECES:
             waits = "staged", "torch"
     methods = *ranked(times), *waits
@@ -147,6 +155,12 @@ def forced(plan: Plan, method: object, backend: str) -> Plan:
 def _block_costs(single: Plan, count: int, length: int, limits: Limits) -> dict[str, float]:
     layout, kind, word = single.layout, single.kind, single.word
     whole = Layout(layout.width, (Axis(count, 0, 0), *layout.axes))
+    if (
+        single.content is Content.CONVERTED
+        and limits.operators
+        and (kind != H2H or H2H in limits.linear)
+    ):
+        return {"looped": count, "bounced": _CONVERTED_SINGLY}
     if single.content is not Content.BYTES or kind == H2H:
         return {"looped": 0}
     if single.blocking:
@@ -169,7 +183,8 @@ def _block_costs(single: Plan, count: int, length: int, limits: Limits) -> dict[
 def plan_blocks(single: Plan, count: int, length: int, limits: Limits, threads: int) -> Plan:
     """For `count` of at most `length` blocks, given the plan for one. It keeps that layout.
 
-    Here "torch" is gather and scatter, and "looped" copies each block as `copy` would.
+    Here "torch" is gather and scatter, "bounced" converts between those two steps, and "looped"
+    copies each block as `copy` would.
     """
     if H2H in limits.linear and single.content is Content.BYTES:
         methods = ranked(costs.blocks_on_host(single.layout, count, threads))

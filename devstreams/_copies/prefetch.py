@@ -9,11 +9,10 @@ from typing import Any, Generic, TypeVar, cast
 
 from torch.utils.data import DataLoader, default_collate
 
-from devstreams._copies.uploads import Upload, upload
+from devstreams._copies.transfer import Transfer
 from devstreams._core import registry
 from devstreams._core.arguments import describe, integer
 from devstreams._core.eager import eager
-from devstreams._core.lifetime import lend
 from devstreams._core.stream import Stream
 from devstreams._core.waiting import refuse_in_capture
 from devstreams.backends.base import DeviceLike
@@ -78,7 +77,7 @@ class _Epoch(Generic[T]):
         self._source: Iterator[T] | None = source
         self._refills, self._uploader, self._depth = refills, uploader, depth
         self._read: list[Any] = []
-        self._ahead: collections.deque[Upload] = collections.deque()
+        self._ahead: collections.deque[Transfer[T]] = collections.deque()
         self._failure: Exception | None = None
 
     def __iter__(self) -> _Epoch[T]:
@@ -98,11 +97,11 @@ class _Epoch(Generic[T]):
                 raise StopIteration if self._failure is None else self._failure
             finally:
                 self._failure = None
-        first, consumer = self._ahead[0], stream._backend.current(stream.device_index)
-        first.done._finish()  # The consumer cannot be given batches faster than they arrive.
+        self._ahead[0]._done._finish()  # The consumer cannot get batches faster than they arrive.
         # Once a batch is dropped, uploads wait for its consumer. So they cannot run far ahead.
-        lend(stream, first.storages, consumer)
-        return cast("T", self._ahead.popleft().batch)
+        batch = self._ahead[0].join()
+        self._ahead.popleft()
+        return batch
 
     def _may_read(self) -> bool:
         ahead = self._ahead
@@ -110,14 +109,14 @@ class _Epoch(Generic[T]):
 
     def _fetch(self, source: Iterator[T], stream: Stream) -> None:
         if self._refills and self._ahead:  # The link rests from the end of this wait.
-            self._ahead[-1].done._finish()
+            self._ahead[-1]._done._finish()
         try:
             if not self._read:
                 self._read.extend(itertools.islice(source, 1))
             if not self._read:
                 self._source = None
                 return
-            ready = upload(self._read[0], stream, refilled=self._refills)
+            ready = Transfer(self._read[0], stream.device, stream, self._refills)
             self._read, self._ahead = [], collections.deque((*self._ahead, ready))
         except Exception as error:  # It is raised in its turn, after the batches before it.
             self._source, self._failure, self._read = None, error, []

@@ -21,8 +21,8 @@ from devstreams._core.containers import has_own_memory
 from devstreams._core.event import Event
 from devstreams._core.observer import Views
 from devstreams._core.sentries import sentry_of, wait_for
-from devstreams._core.stream import Stream
-from devstreams._core.strides import WIDEST_WORD
+from devstreams._core.stream import Stream, StreamLike
+from devstreams._core.strides import WIDEST_WORD, Footprint
 from devstreams._core.submit import submit
 from devstreams._core.waiting import check_host_wait
 from devstreams.backends.base import D2D, D2H, H2D, Backend
@@ -84,14 +84,40 @@ def route_for(
         reach = checks.reach_of(backend, dst, geometry.dst_span)
         if kind != D2H:
             reach = max(reach, checks.reach_of(backend, src, geometry.src_span))
-    route: Route | None = geometry.routes.get(facts := (backend, content, reach, alignment))
+    threads = 0 if reach is _DIRECT else torch.get_num_threads()
+    route: Route | None = geometry.routes.get(
+        facts := (backend, content, reach, alignment, threads)
+    )
     if route is None:
         reach = reach if geometry.layout.width or kind == D2D or content is _TRACKED else _DIRECT
         limits = backend.copy_engine.limits
-        plan = planner.plan(geometry.layout, kind, alignment, content, limits, reach)
+        plan = planner.plan(geometry.layout, kind, alignment, content, limits, reach, threads)
         itemsize = None if geometry.anchors and content is _BYTES else geometry.dst_size
         route = geometry.routes[facts] = Route(backend, plan, itemsize, _copy_part)
     return route if method is None else route.insisting_on(method)
+
+
+def route_between(
+    dst: torch.Tensor, src: torch.Tensor, stream: StreamLike | None, method: str | None = None
+) -> tuple[Stream, Route]:
+    """Checks `dst.copy_(src)`, and finds its stream and its route."""
+    geometry = recall(of_views, dst, src)
+    target = checks.stream_for(geometry, dst, src, stream)
+    content = checks.content_of(geometry, target._backend, dst, src)
+    route = route_for(geometry, target._backend, dst, src, content, method)
+    if geometry.one_device and checks.spans_meet(geometry, dst, src):
+        same = dst.data_ptr() == src.data_ptr() and all(
+            axis.dst == axis.src for axis in geometry.layout.axes
+        )
+        if same and route.plan.content is Content.BYTES:  # `x.copy_(x)` does nothing.
+            route = route.emptied()
+        elif not (same and dst.dtype == src.dtype) and _meet(dst, src):
+            raise ValueError("dst and src overlap: copy from a clone of src")
+    return target, route.on(target)
+
+
+def _meet(dst: torch.Tensor, src: torch.Tensor) -> bool:
+    return Footprint.in_memory(dst).meets(Footprint.in_memory(src))
 
 
 def _is_flat(geometry: Geometry, dst: torch.Tensor, src: torch.Tensor) -> bool:
@@ -110,7 +136,7 @@ def _copy_part(
     """One step of a method that goes through a buffer."""
     geometry, backend = recall(make, dst, src, *details), stream._backend
     content = _BYTES if make is of_layout else checks.content_of(geometry, backend, dst, src)
-    route_for(geometry, backend, dst, src, content).run(stream, dst, src)
+    route_for(geometry, backend, dst, src, content).on(stream).run(stream, dst, src)
 
 
 def queue(

@@ -57,6 +57,15 @@ def opened(item: Any) -> Opened | None:
     return None
 
 
+def keys_of(container: Any) -> list[Any] | None:
+    """The keys or the field names of what `opened` lists. None if it only has positions."""
+    if isinstance(container, Mapping):
+        return [*container]
+    if isinstance(container, types.SimpleNamespace):
+        return [*vars(container)]
+    return [*_fields(container)] if dataclasses.is_dataclass(type(container)) else None
+
+
 def _fields(record: Any) -> dict[str, object]:
     names = [field.name for field in dataclasses.fields(record)]
     return {name: getattr(record, name) for name in names if hasattr(record, name)}

@@ -29,7 +29,7 @@ _CLAIMED_SHARE = 1 / 32
 #: A stream always keeps this many of its latest claims for another stream's wait.
 UNWAITED = 2
 
-# A byte on each device, for `_announce` to copy into.
+# A byte on each device, for `announce` to copy into.
 _scratch: dict[torch.device, torch.Tensor] = {}
 
 
@@ -57,7 +57,7 @@ def protect(
         if key in sentry.guarded:
             continue
         if sentry.pinned and key not in sentry.announced:
-            _announce(stream, storage, sentry)
+            announce(stream, storage, sentry)
         if sentry.branches and sentry.has_running_branch(stream):
             continue  # It ends after this work.
         if sentry.on_host:
@@ -114,7 +114,7 @@ def _hold(stream: Stream, holds: Holds, hold: Hold, done: Event) -> None:
     monitor.hold(holds, hold, sweep)
 
 
-def _announce(stream: Stream, storage: torch.UntypedStorage, sentry: Sentry) -> None:
+def announce(stream: Stream, storage: torch.UntypedStorage, sentry: Sentry) -> None:
     """Tells torch's allocator of pinned memory that `stream` uses this storage, once.
 
     `Tensor.resize_` and `share_memory_` free the memory although the storage is held, and only the

@@ -39,6 +39,7 @@ class Sentry:
         "guarded",
         "holds",
         "loans",
+        "mapped",
         "on_host",
         "pinned",
         "unjoined",
@@ -50,8 +51,8 @@ class Sentry:
 
     def __init__(self, storage: torch.UntypedStorage) -> None:
         self._storage = weakref.ref(storage)
-        #: The latest hold of each stream on the storage.
-        self.holds: dict[Key, tuple[Stream, Hold]] = {}
+        #: The latest hold on the storage of each stream, by its key, and of each `Standing`.
+        self.holds: dict[object, tuple[Stream, Hold]] = {}
         #: Whether any of them was a branch's.
         self.branches = False
         self.device = storage.device
@@ -75,6 +76,8 @@ class Sentry:
         self.announced: tuple[Key, ...] = ()
         #: Whether all of it is known to be pinned, and whether a download of ours has filled it.
         self.pinned = self.written = False
+        #: Whether, besides being pinned, it is known to have the same address in a kernel.
+        self.mapped = False
 
     @eager
     def __call__(self, nbytes: int) -> torch.UntypedStorage | None:

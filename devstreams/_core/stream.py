@@ -56,6 +56,7 @@ class Stream(Identified):
     _until_done: Holds
     _until_waited: Holds
     _recent_events: collections.deque[Event]
+    _urgent: bool | None = None
     #: Only the result of `Stream()` has a lease. Every object for the queue can find it.
     _lease: pool.Lease | None
     _find_lease: Callable[[], pool.Lease | None]
@@ -281,6 +282,12 @@ class Stream(Identified):
             self._until_done.release_finished(serial)
         if self._until_waited:
             self._until_waited.release_finished(serial)
+
+    def _is_urgent(self) -> bool:
+        shared = self._shared
+        if shared._urgent is None and not self._capturing():  # A capture forbids the question.
+            shared._urgent = self._priority() < 0
+        return bool(shared._urgent)
 
     def _sibling(self, stream: StreamLike) -> Stream:
         """`stream` as one of ours, which must be on this backend."""

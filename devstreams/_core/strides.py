@@ -19,6 +19,8 @@ WIDEST_WORD = 16
 # milliseconds.
 _MOST_WORK = 1 << 16
 _MOST_JOINED_REPEATS = 4
+# Up to this many are compared two by two.
+_FEW_FOOTPRINTS = 64
 
 #: How a run of bytes repeats: a count and a pitch for each axis, the innermost first.
 Repeats: TypeAlias = tuple[tuple[int, int], ...]
@@ -109,6 +111,33 @@ class Footprint(NamedTuple):
         interface = {"version": 3, "typestr": "|u1", "data": (self.start + 1, True)}
         interface |= {"shape": shape, "strides": strides}
         return np.asarray(SimpleNamespace(__array_interface__=interface))
+
+
+def first_clash(writes: Sequence[Footprint], reads: Sequence[Footprint]) -> tuple[int, int] | None:
+    """A write, and another write or a read that it meets, by their places in `writes + reads`."""
+    everything = [*writes, *reads]
+    few = len(everything) <= _FEW_FOOTPRINTS
+    for later in range(len(everything)) if few else _marked_twice(everything, len(writes)):
+        for earlier in range(min(later, len(writes))):
+            if everything[earlier].meets(everything[later]):
+                return earlier, later
+    return None
+
+
+def _marked_twice(footprints: Sequence[Footprint], writes: int) -> Iterator[int]:
+    """Those that meet one of the first `writes` before them, in time linear in their sizes."""
+    origin = min(each.start for each in footprints)
+    steps = (pitch for each in footprints for _, pitch in each.repeats)
+    unit = math.gcd(*(n for each in footprints for n in (each.start - origin, each.width)), *steps)
+    marks = np.zeros((max(each.end for each in footprints) - origin) // unit, np.bool_)
+    for position, (start, _, width, repeats) in enumerate(footprints):
+        axes = ((width // unit, 1), *((count, pitch // unit) for count, pitch in repeats))
+        shape, strides = zip(*axes, strict=True)
+        view = np.ndarray(shape, np.bool_, marks.data, (start - origin) // unit, strides)
+        if view.any():
+            yield position
+        if position < writes:
+            view[...] = True
 
 
 def overlaps_itself(shape: Sequence[int], strides: Sequence[int]) -> bool:

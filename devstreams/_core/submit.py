@@ -14,6 +14,7 @@ from devstreams._core.lifetime import UNWAITED, protect
 from devstreams._core.observer import Views, observers
 from devstreams._core.profiler import in_row, is_profiling
 from devstreams._core.selection import order_after_current
+from devstreams._core.standing import Standing
 from devstreams._core.stream import Stream
 
 Tensors = tuple[torch.Tensor, ...]
@@ -30,6 +31,8 @@ def submit(
     with_event: bool = False,
     inline: bool = False,
     touched: Callable[[], tuple[Views, Views]] | None = None,
+    memory: Memory | None = None,
+    standing: Standing | None = None,
 ) -> Event | None:
     """Orders `stream`, tells the observers, moves version counters, runs `work` and protects.
 
@@ -37,11 +40,12 @@ def submit(
     the user gave `stream=`. `inline` work, such as an operator of torch's, is always called on this
     thread, moves the counters itself, and may take wrappers. `touched` gives the parts of `reads`
     and `writes` that the work uses, if not all. `with_event` returns an event after the work.
+    `memory` is what to protect, if the caller has listed it, and `standing` has it from earlier.
     """
     done = None
-    if inline:
+    if memory is None and inline:
         memory = containers.memory_in(writes + reads)
-    else:
+    elif memory is None:
         memory = {tensor.untyped_storage(): tensor for tensor in writes + reads}
     callers = order_after_current(stream) if ordered else ()
     if observers:
@@ -62,7 +66,9 @@ def submit(
         if with_event:
             done = stream.record_event()
     finally:  # Ctrl-C can come when some of the work has been queued.
-        if callers and callers[0] is not stream._shared:
+        if standing is not None:
+            standing.renew(done or stream._mark())
+        elif callers and callers[0] is not stream._shared:
             _protect_for(callers, stream, memory, done)
         elif done is not None and stream.stream_id:
             _protect_for_a_waiter(stream, memory, done)

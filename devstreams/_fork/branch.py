@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Sequence
 from types import AsyncGeneratorType, CoroutineType, GeneratorType
 from typing import Any, Generic, ParamSpec, TypeVar
 
@@ -36,7 +36,7 @@ _CAN_WATCH = _torch.complete
 
 
 class Branch(Generic[T]):
-    """The work that one `fork` queued, and the function's result.
+    """The work that one `fork` or `transfer` queued, and its result. It can be awaited.
 
     It keeps what the function used until it is joined. Dropping it joins the stream that it was
     forked from.
@@ -69,6 +69,15 @@ class Branch(Generic[T]):
         else:
             self._join(self._stream, *current_streams(self._stream))
         result: T = self._result
+        return result
+
+    def __await__(self) -> Generator[Any, None, T]:
+        """Gives the result once the work is done, without blocking the asyncio loop."""
+        if self._stream is not None:
+            yield from self._done.__await__()
+        result = self.join()
+        if self._stream is None or self._collectives:  # Their work is now the current stream's.
+            yield from selection.current_stream().record_event().__await__()
         return result
 
     def _join(self, stream: Stream, target: Stream, *others: Stream) -> None:

@@ -4,25 +4,20 @@ from __future__ import annotations
 
 import torch
 
-from devstreams._copies import checks
-from devstreams._copies.blocks import indices
-from devstreams._copies.blocks.caches import check_apart, of_caches
+from devstreams._copies.blocks import layers
+from devstreams._copies.blocks.calls import checked_route, queue_blocks
 from devstreams._copies.blocks.indices import IndexLike
-from devstreams._copies.blocks.routes import BlockRoute, block_route
 from devstreams._copies.copy import CopyPlan, described
-from devstreams._copies.routes import queue, recall, route_for
-from devstreams._core.arguments import integer
+from devstreams._copies.nests.pairs import Nest, Pairs
 from devstreams._core.eager import eager
 from devstreams._core.event import Event
-from devstreams._core.observer import Indexed, Views
-from devstreams._core.stream import Stream, StreamLike
-from devstreams.backends.base import Integers
+from devstreams._core.stream import StreamLike
 
 
 @eager
 def copy_blocks(
-    dst: torch.Tensor,
-    src: torch.Tensor,
+    dst: Nest,
+    src: Nest,
     dst_index: IndexLike,
     src_index: IndexLike,
     *,
@@ -36,19 +31,17 @@ def copy_blocks(
     is out of range raises `IndexError`. A block that is written twice, or both read and written,
     raises `ValueError`. Order, lifetimes and the event that is returned are those of `copy`.
     `method` insists on one of the methods that `plan_copy_blocks` lists.
+
+    `dst` and `src` may also be two lists of layers, or any nests. Each pair gets the same indices.
     """
-    target, route, to, source = _prepare(dst, src, dst_index, src_index, dim, stream)
+    if not isinstance(dst, torch.Tensor):
+        if method is not None:
+            raise ValueError("method is for one pair of tensors, and not for nests")
+        return layers.copy(Pairs(dst, src), dst_index, src_index, dim, stream)
+    target, route, to, source = checked_route(dst, src, dst_index, src_index, dim, stream)
     if method is not None:
         route = route.insisting_on(method)
-    if route.blocking or target._backend.is_host:
-        # They are then read later, or bit by bit, and they could even lie within `dst`.
-        to, source = to.copy(), source.copy()
-
-    def touched() -> tuple[Views, Views]:
-        axis = route.caches.dim
-        return [Indexed(src, axis, source.copy())], [Indexed(dst, axis, to.copy())]
-
-    return queue("copy_blocks", route, target, dst, src, stream is not None, (to, source), touched)
+    return queue_blocks(route, target, dst, src, to, source, stream is not None)
 
 
 @eager
@@ -62,23 +55,5 @@ def plan_copy_blocks(
     stream: StreamLike | None = None,
 ) -> CopyPlan:
     """Which method `copy_blocks` would take, and whether it would block. It raises as that does."""
-    _, route, _, _ = _prepare(dst, src, dst_index, src_index, dim, stream)
+    _, route, _, _ = checked_route(dst, src, dst_index, src_index, dim, stream)
     return described(route)
-
-
-def _prepare(
-    dst: torch.Tensor,
-    src: torch.Tensor,
-    dst_index: object,
-    src_index: object,
-    dim: int,
-    stream: StreamLike | None,
-) -> tuple[Stream, BlockRoute, Integers, Integers]:
-    caches = recall(of_caches, dst, src, integer("dim", dim))
-    target = checks.stream_for(caches, dst, src, stream)
-    content = checks.content_of(caches, target._backend, dst, src)
-    to, source = indices.checked(dst_index, src_index, *caches.lengths)
-    single = route_for(caches, target._backend, dst, src, content)
-    if len(to) and checks.spans_meet(caches, dst, src):
-        check_apart(caches, dst, src, to, source)
-    return target, block_route(single, caches, len(to)), to, source

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -75,11 +75,7 @@ def _kernel(route: BlockRoute, job: _Job) -> bool:
     count = len(to)
     table = Table.take(stream, to, source)
     try:
-        address = table.mapped()
-        far = count * route.block_bytes > _NEAR_TABLE_BYTES and not stream._capturing()
-        if far or address is None:
-            with selected(stream):
-                address = table.upload(stream).data_ptr()
+        address = table.address(stream, far=count * route.block_bytes > _NEAR_TABLE_BYTES)
         return route.launch(stream, dst.data_ptr(), src.data_ptr(), address, count)
     finally:
         table.give_back(stream)
@@ -195,9 +191,7 @@ def _staged(route: BlockRoute, job: _Job) -> bool:
         index = torch.from_numpy(there[start : start + count])
         buffer = slot.view(host.dtype, shape, strides)
         pinned, (dst, src) = buffer[: len(index)], (device, buffer)[::order]
-        caches = recall(of_caches, dst, src, 0)
-        single = route_for(caches, stream._backend, dst, src, Content.BYTES)
-        lists = (here[start : start + count], np.arange(len(index)))[::order]
+        lists: Any = (here[start : start + count], np.arange(len(index)))[::order]
 
         def on_host() -> None:
             if upload and host.itemsize > 1 and size >= _WIDE_ELEMENTS * host.itemsize:
@@ -207,14 +201,51 @@ def _staged(route: BlockRoute, job: _Job) -> bool:
             else:
                 host.index_copy_(0, index, pinned)
 
-        cross = block_route(single, caches, len(index)).run
-        return on_host, functools.partial(cross, stream, dst, src, *lists)
+        return on_host, functools.partial(_copy_bytes, stream, dst, src, *lists)
 
     with selected(stream):
         return staging.pipeline(stream, range(0, len(here), count), steps, upload=upload)
 
 
+def _bounced(route: BlockRoute, job: _Job) -> bool:
+    """Gathers the blocks on the device, converts them there, and scatters them."""
+    stream, dst, src, to, source = job
+    dim = route.caches.dim
+    if dst.is_conj() or src.is_conj():
+        return _looped(route, job)
+    block = math.prod(src.shape) // src.shape[dim] * max(dst.itemsize, src.itemsize)
+    # A power of two, so that few shapes have to be planned.
+    step = 1 << (max(1, min(len(to), _GATHER_BYTES // 4 // block)) - 1).bit_length()
+    shape = *src.shape[:dim], step, *src.shape[dim + 1 :]
+    with selected(stream):
+        gathered, converted = (
+            torch.empty(shape, dtype=side.dtype, device=stream.device) for side in (src, dst)
+        )
+        for start in range(0, len(to), step):
+            written, read = to[start : start + step], source[start : start + step]
+            places = np.arange(len(read))
+            _copy_bytes(stream, gathered, src, places, read, dim)
+            converted.narrow(dim, 0, len(read)).copy_(gathered.narrow(dim, 0, len(read)))
+            _copy_bytes(stream, dst, converted, written, places, dim)
+    return True
+
+
+def _copy_bytes(
+    stream: Stream,
+    dst: torch.Tensor,
+    src: torch.Tensor,
+    to: Integers,
+    source: Integers,
+    dim: int = 0,
+) -> None:
+    """One step of a method that goes through a buffer."""
+    caches = recall(of_caches, dst, src, dim)
+    single = route_for(caches, stream._backend, dst, src, Content.BYTES)
+    block_route(single, caches, len(to)).run(stream, dst, src, to, source)
+
+
 _METHODS = {
+    "bounced": _bounced,
     "kernel": _kernel,
     "batched": _batched,
     "looped": _looped,

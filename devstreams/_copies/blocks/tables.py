@@ -9,6 +9,7 @@ import collections
 
 import torch
 
+from devstreams._copies.methods.operators import selected
 from devstreams._core.errors import DevStreamsError
 from devstreams._core.event import Event
 from devstreams._core.lifetime import hold
@@ -86,9 +87,12 @@ class Table:
         table._end = 0
         return table
 
-    def mapped(self) -> int | None:
-        """Where a kernel finds the lists in the host's memory, if it can."""
-        return None if self._mapped is None else self._mapped + 4 * self._start
+    def address(self, stream: Stream, *, far: bool) -> int:
+        """Where a kernel finds the lists. `far` says that the host's memory is too slow for it."""
+        if self._mapped is not None and (not far or stream._capturing()):
+            return self._mapped + 4 * self._start
+        with selected(stream):
+            return self.upload(stream).data_ptr()
 
     def upload(self, stream: Stream) -> torch.Tensor:
         """Device memory that starts with the lists. `stream` must be current, to allocate it."""

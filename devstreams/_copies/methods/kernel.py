@@ -1,4 +1,4 @@
-"""The method that runs our Triton kernel, which addresses pinned memory directly."""
+"""The method that runs our Triton kernels, which address pinned memory directly."""
 
 from __future__ import annotations
 
@@ -17,11 +17,14 @@ from devstreams.backends.base import D2D, D2H, H2D, Backend, LoadedBinary
 # 16 warps are within a program's limit of 1,024 threads where a warp has 64.
 _WARPS = 16
 _STEP = 2048
+# A program moves one range at a time, so it is smaller and there are more.
+_RANGE_WARPS, _RANGE_STEP = 8, 512
+_RANGE_PROGRAMS = {H2D: 64, D2H: 32}
 # A copy this brief waits on the link's latency, and is over before it slows other kernels.
 _BRIEF_STEPS, _BRIEF_GRID = 32, 16
 
 _log = logging.getLogger("devstreams")
-_functions: dict[tuple[Backend, int, int], LoadedBinary | None] = {}
+_functions: dict[object, LoadedBinary | None] = {}
 _compiling = threading.Lock()
 
 
@@ -44,27 +47,55 @@ class _Launches(NamedTuple):
             function.launch(stream, grid, values)
 
 
-def _compiled(backend: Backend, index: int, word: int) -> LoadedBinary | None:
-    try:
-        from devstreams._copies.methods.triton_source import copy_words
-        from devstreams.kernels._compile.compiler import compile_function
+def _compile_words(backend: Backend, index: int, word: int) -> LoadedBinary:
+    from devstreams._copies.methods.triton_source import copy_words
 
-        pointer = "*i64:16" if word == WIDEST_WORD else f"*i{8 * word}"
-        signature = dict.fromkeys(copy_words.arg_names[:-3], "i32")
-        signature.update(dst=pointer, src=pointer, dst_table="*i32", src_table="*i32")
-        for axis in range(KERNEL_AXES):
-            signature[f"dst{axis}"] = signature[f"src{axis}"] = "i64"
-        elements = 2 if word == WIDEST_WORD else 1
-        return compile_function(
-            copy_words,
-            backend.devices[index],
-            signature=signature,
-            constants={"ELEMENTS": elements, "STEP": _STEP, "FENCE": backend.copy_engine.fence},
-            num_warps=_WARPS,
-        )
-    except Exception as error:  # Whatever went wrong, another method gives the same bytes.
-        _log.warning("copies will not use their kernel, which did not load: %s", error)
-        return None
+    pointer = "*i64:16" if word == WIDEST_WORD else f"*i{8 * word}"
+    signature = dict.fromkeys(copy_words.arg_names[:-3], "i32")
+    signature.update(dst=pointer, src=pointer, dst_table="*i32", src_table="*i32")
+    for axis in range(KERNEL_AXES):
+        signature[f"dst{axis}"] = signature[f"src{axis}"] = "i64"
+    constants = {"ELEMENTS": 2 if word == WIDEST_WORD else 1, "STEP": _STEP}
+    return _compile(backend, index, copy_words, signature, constants, _WARPS)
+
+
+def _compile_ranges(backend: Backend, index: int) -> LoadedBinary:
+    from devstreams._copies.methods.triton_source import copy_ranges
+
+    signature = {
+        "words": "*i64:16",
+        "octets": "*i8",
+        "table": "*i64",
+        "count": "i32",
+        "paced": "i32",
+    }
+    return _compile(backend, index, copy_ranges, signature, {"STEP": _RANGE_STEP}, _RANGE_WARPS)
+
+
+def _compile(
+    backend: Backend,
+    index: int,
+    source: object,
+    signature: dict[str, str],
+    constants: dict[str, int],
+    warps: int,
+) -> LoadedBinary:
+    from devstreams.kernels._compile.compiler import compile_function
+
+    fenced = {**constants, "FENCE": backend.copy_engine.fence}
+    device = backend.devices[index]
+    return compile_function(source, device, signature=signature, constants=fenced, num_warps=warps)
+
+
+def _function(make: Callable[..., LoadedBinary], *arguments: object) -> LoadedBinary | None:
+    if (key := (make, arguments)) not in _functions:
+        with _compiling:
+            try:
+                _functions[key] = _functions[key] if key in _functions else make(*arguments)
+            except Exception as error:  # Whatever went wrong, another method gives the same bytes.
+                _log.warning("copies will not use their kernel, which did not load: %s", error)
+                _functions[key] = None
+    return _functions[key]
 
 
 def _launch(layout: Layout, kind: int, word: int, *, indexed: bool = False) -> _Launches:
@@ -84,12 +115,8 @@ def _locate(
     backend: Backend, stream: Stream, plan: Plan, dst: int, src: int
 ) -> tuple[LoadedBinary, int, int] | None:
     """The kernel, and the two addresses as it sees them."""
-    key = backend, stream.device_index, plan.word
-    if key not in _functions:
-        with _compiling:
-            if key not in _functions:
-                _functions[key] = _compiled(*key)
-    function, mapped = _functions[key], backend.copy_engine.mapped
+    function = _function(_compile_words, backend, stream.device_index, plan.word)
+    mapped = backend.copy_engine.mapped
     to = dst if plan.kind in (H2D, D2D) else mapped(stream, dst)
     source = src if plan.kind in (D2H, D2D) else mapped(stream, src)
     return None if function is None or to is None or source is None else (function, to, source)
@@ -154,3 +181,16 @@ def indexed_kernel(
         return True
 
     return send
+
+
+def ranges_kernel(stream: Stream, kind: int) -> Callable[[int, int], None] | None:
+    """The result takes the address of a table for `copy_ranges`, and its count of ranges."""
+    function = _function(_compile_ranges, stream._backend, stream.device_index)
+    if function is None:
+        return None
+
+    def launch(table: int, count: int) -> None:
+        grid = min(count, _RANGE_PROGRAMS.get(kind, function.max_grid[0])), 1, 1
+        function.launch(stream, grid, (0, 0, table, count, int(kind == D2H)))
+
+    return launch

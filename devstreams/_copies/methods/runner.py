@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -25,6 +26,8 @@ Method: TypeAlias = Callable[..., bool]
 
 #: From here on, wider elements save torch's operators more time than the views take to make.
 WIDEN_BYTES = 4 << 20
+#: Up to here, a copy on a stream of negative priority overtakes those of other streams.
+URGENT_BYTES = 16 << 20
 
 _BY_ADDRESS = {
     "contiguous": dma.contiguous,
@@ -52,11 +55,24 @@ class Route:
     def _with(self, plan: Plan) -> Self:
         route = copy.copy(self)
         route._adopt(plan)
+        vars(route).pop("_overtaking", None)
         return route
 
     def insisting_on(self, method: object) -> Self:
         """With only the method that the user asked for."""
         return self._with(planner.forced(self.plan, method, self.backend.name))
+
+    def on(self, stream: Stream, count: int = 1) -> Self:
+        """DMA knows no priorities, so an urgent stream's small copy takes the kernel if it can."""
+        plan = self.plan
+        if not stream._is_urgent() or plan.kind == D2D or "kernel" not in plan.methods[1:]:
+            return self
+        return self if count * plan.layout.nbytes > URGENT_BYTES else self._overtaking
+
+    @functools.cached_property
+    def _overtaking(self) -> Self:
+        others = (name for name in self.plan.methods if name != "kernel")
+        return self._with(self.plan._replace(methods=("kernel", *others)))
 
     def emptied(self) -> Self:
         """One that moves nothing."""
