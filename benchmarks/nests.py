@@ -79,6 +79,9 @@ def layers():
         indices = [torch.randperm(64)[:count].tolist() for _ in range(2)]
         calls = {
             "lists": partial(ds.copy_blocks, devices, hosts, *indices, dim=1),
+            "device indices": partial(
+                ds.copy_blocks, devices, hosts, *torch.tensor(indices).cuda(), dim=1
+            ),
             "stacked": partial(ds.copy_blocks, stacked, host, *indices, dim=2),
         }
         report(f"{count} blocks of 32 layers, up", milliseconds(calls, 30))
@@ -117,6 +120,28 @@ def checkpoint():
             "load_file": lambda: load_file(path, device="cuda"),
         }
         report(f"A file of {os.path.getsize(path) / 1e9:.1f} GB", milliseconds(calls, 3))
+
+
+def pinning(nbytes=int(4.3 * 1024) * MIB):
+    def resident():
+        with open("/proc/self/statm") as file:
+            return int(file.read().split()[1]) * os.sysconf("SC_PAGESIZE")
+
+    ordinary = torch.ones(nbytes, dtype=torch.uint8)
+    calls = {
+        "empty_pinned": lambda: ds.empty_pinned(nbytes, dtype=torch.uint8),
+        "pin": lambda: ds.pin(ordinary),
+        "torch.empty": lambda: torch.empty(nbytes, dtype=torch.uint8, pin_memory=True),
+    }
+    times, sizes, kept = {}, {}, []
+    for name, call in calls.items():  # Once each, since a second call could reuse the first's.
+        before, start = resident(), time.perf_counter()
+        kept.append(call())
+        times[name], sizes[name] = (time.perf_counter() - start) * 1e3, resident() - before
+    report(f"Pinning {nbytes / 1e9:.1f} GB", times)
+    print(
+        "Resident, over the size:", {name: round(each / nbytes, 3) for name, each in sizes.items()}
+    )
 
 
 def urgent():
@@ -162,5 +187,5 @@ if __name__ == "__main__":
         "700 of 10 B to 500 KB",
         (10 * 50_000 ** torch.rand(700, generator=generator)).long().tolist(),
     )
-    for part in (large, layers, converted, checkpoint, urgent, one_thread):
+    for part in (large, layers, converted, checkpoint, urgent, pinning, one_thread):
         part()

@@ -14,7 +14,7 @@ from devstreams._core.errors import BackendUnavailableError, DevStreamsError, Dr
 from devstreams._core.event import Event
 from devstreams._core.foreign import SupportsCudaStream
 from devstreams._core.lifetime import record_stream
-from devstreams._core.memory import empty_pinned, raw_alloc, raw_delete
+from devstreams._core.memory import empty_pinned, pin, raw_alloc, raw_delete
 from devstreams._core.registry import available_backends, get_backend, register_backend
 from devstreams._core.selection import current_stream, default_stream, set_stream, stream
 from devstreams._core.stream import Stream, StreamLike, as_stream
@@ -62,6 +62,7 @@ __all__ = [
     "get_backend",
     "memcpy_2d",
     "memcpy_2d_async",
+    "pin",
     "plan_copy",
     "plan_copy_blocks",
     "prefetch",

@@ -11,6 +11,7 @@ from devstreams._core.eager import eager
 from devstreams._core.exports import publish
 from devstreams._core.finalizers import PerThread, in_finalizer
 from devstreams._core.observer import Indexed, Observer, observe
+from devstreams._core.pages import LINUX
 from devstreams._core.private import PrivateNames, private_or
 from devstreams._core.strides import Axis, Layout, addresses
 from devstreams.backends.base.backend import Backend, DeviceLike
@@ -36,6 +37,7 @@ __all__ = [
     "D2H",
     "H2D",
     "H2H",
+    "LINUX",
     "Api",
     "Axis",
     "Backend",

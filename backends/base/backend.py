@@ -55,6 +55,8 @@ class Backend(Generic[S]):
     calls_can_block: ClassVar[bool] = False
     #: The module that replays functions compiled with `mode="reduce-overhead"`, if there is one.
     graph_trees: ClassVar[str | None] = None
+    #: Whether `register` is worth trying.
+    can_register = False
     #: Set in the child of a process that had the device, where nothing may call the driver.
     is_lost = False
 
@@ -185,8 +187,8 @@ class Backend(Generic[S]):
         """The index of this thread's current device."""
         return torch.accelerator.current_device_index()
 
-    def has_opened_device(self) -> bool:
-        """Whether the process has used this thread's device. If not, no work is queued there."""
+    def has_opened_device(self, index: int | None = None) -> bool:
+        """Whether the process has used a device, by default this thread's, for any work."""
         return True
 
     def exchange_device(self, index: int) -> int:
@@ -378,3 +380,13 @@ class Backend(Generic[S]):
     def is_pinned(self, tensor: torch.Tensor) -> bool:
         """Whether a host tensor's storage is memory that the device reaches by itself."""
         return tensor.is_pinned()
+
+    def register(self, address: int, nbytes: int) -> bool:
+        """Pins host memory for every device. False leaves it pageable, which is only slower."""
+        return False
+
+    def unregister(self, address: int) -> None:
+        """Undoes `register`, once no work uses the memory."""
+
+    def note_pinned(self, storage: torch.UntypedStorage) -> None:
+        """`pin` was given this storage. It is for a backend that has nothing to register."""

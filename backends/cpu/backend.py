@@ -128,8 +128,11 @@ class CpuBackend(Backend[CpuStream]):
     def empty_pinned(self, size: tuple[int, ...], dtype: torch.dtype | None) -> torch.Tensor:
         """Ordinary memory, remembered as playing the host's part."""
         tensor = torch.empty(size, dtype=dtype, device="cpu")
-        self._pinned.add(tensor.untyped_storage())
+        self.note_pinned(tensor.untyped_storage())
         return tensor
+
+    def note_pinned(self, storage: torch.UntypedStorage) -> None:
+        self._pinned.add(storage)
 
     def is_pinned(self, tensor: torch.Tensor) -> bool:
         return tensor.untyped_storage() in self._pinned

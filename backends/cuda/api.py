@@ -1,6 +1,6 @@
 """The part of the CUDA driver API that streams need."""
 
-from ctypes import POINTER, byref, c_char_p, c_int, c_uint, c_void_p
+from ctypes import POINTER, byref, c_char_p, c_int, c_size_t, c_uint, c_void_p
 
 from devstreams.backends.base import Api, Constant, Driver, Prototype
 
@@ -29,11 +29,15 @@ API = Api(
         "release_primary": Prototype("cuDevicePrimaryCtxRelease_v2", (c_int,)),
         "push_context": Prototype("cuCtxPushCurrent_v2", (c_void_p,)),
         "pop_context": Prototype("cuCtxPopCurrent_v2", (POINTER(c_void_p),)),
+        "register": Prototype("cuMemHostRegister_v2", (c_void_p, c_size_t, c_uint)),
+        "unregister": Prototype("cuMemHostUnregister", (c_void_p,)),
         "exchange_capture_mode": Prototype("cuThreadExchangeStreamCaptureMode", (POINTER(c_int),)),
     },
     constants={
         "non_blocking": Constant("CU_STREAM_NON_BLOCKING", 1),
         "no_timing": Constant("CU_EVENT_DISABLE_TIMING", 2),
+        "portable": Constant("CU_MEMHOSTREGISTER_PORTABLE", 1),
+        "mapped": Constant("CU_MEMHOSTREGISTER_DEVICEMAP", 2),
         "not_ready": Constant("CUDA_ERROR_NOT_READY", 600),
         "relaxed_capture": Constant("CU_STREAM_CAPTURE_MODE_RELAXED", 2),
         "legacy_stream": Constant("CU_STREAM_LEGACY", 1),

@@ -55,7 +55,7 @@ class GpuBackend(Backend[GpuStream]):
     device_code = 1
     event_class = GpuEvent
     max_streams = None
-    calls_can_block = True
+    calls_can_block = can_register = True
     graph_trees = "torch._inductor.cudagraph_trees"
     api: ClassVar[Api]
     #: The attribute of `torch.version` that a build for this vendor sets.
@@ -102,8 +102,8 @@ class GpuBackend(Backend[GpuStream]):
     def default_key(self, index: int) -> Key:
         return 0, index, self.device_code
 
-    def has_opened_device(self) -> bool:
-        return bool(self.private.has_context(self.get_device()))
+    def has_opened_device(self, index: int | None = None) -> bool:
+        return bool(self.private.has_context(self.get_device() if index is None else index))
 
     def activate(self) -> None:
         """Gives this thread the current device's context, which a new thread lacks."""
@@ -215,6 +215,14 @@ class GpuBackend(Backend[GpuStream]):
 
     def polling(self) -> contextlib.AbstractContextManager[object]:
         return _CaptureMode(self.exchange_mode, self.relaxed)
+
+    def register(self, address: int, nbytes: int) -> bool:
+        flags = self.api.constants["portable"].value | self.api.constants["mapped"].value
+        self._call(self.get_device(), "register", address, nbytes, flags)
+        return True
+
+    def unregister(self, address: int) -> None:
+        self._call(self.get_device(), "unregister", address)
 
     def collective(
         self, op: str, tensors: Sequence[torch.Tensor], streams: Sequence[Any]

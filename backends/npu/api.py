@@ -9,6 +9,7 @@ from ctypes import (
     c_size_t,
     c_uint8,
     c_uint32,
+    c_uint64,
     c_void_p,
 )
 
@@ -50,6 +51,8 @@ API = Api(
         ),
         "query_event": Prototype("aclrtQueryEventStatus", (c_void_p, POINTER(c_int))),
         "launch_host_function": Prototype("aclrtLaunchHostFunc", (c_void_p, c_void_p, c_void_p)),
+        "register": Prototype("aclrtHostRegisterV2", (c_void_p, c_uint64, c_uint32)),
+        "unregister": Prototype("aclrtHostUnregister", (c_void_p,)),
         "copy": Prototype(
             "aclrtMemcpyAsync", (c_void_p, c_size_t, c_void_p, c_size_t, c_int, c_void_p)
         ),
@@ -79,6 +82,8 @@ API = Api(
         "event_complete": Constant("ACL_EVENT_RECORDED_STATUS_COMPLETE", 1),
         "ipc_handle_bytes": Constant("ACL_IPC_EVENT_HANDLE_SIZE", 64),
         "not_supported": Constant("ACL_ERROR_RT_FEATURE_NOT_SUPPORT", 207000),
+        "mapped": Constant("ACL_HOST_REG_MAPPED", 2),
+        "pinned": Constant("ACL_HOST_REG_PINNED", 0x10000000),
         "h2d": Constant("ACL_MEMCPY_HOST_TO_DEVICE", 1),
         "d2h": Constant("ACL_MEMCPY_DEVICE_TO_HOST", 2),
         "d2d": Constant("ACL_MEMCPY_DEVICE_TO_DEVICE", 3),

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import torch
 
 from devstreams import BackendUnavailableError, DeviceGuard, DevStreamsError
-from devstreams.backends.base import Backend, Driver, Key, PackedStream
+from devstreams.backends.base import LINUX, Backend, Driver, Key, PackedStream
 from devstreams.backends.npu import task_queue, vendor
 from devstreams.backends.npu.api import API, LIBRARY, explain
 from devstreams.backends.npu.captures import Captures
@@ -26,6 +26,7 @@ from devstreams.backends.npu.tracing import NpuTracer
 T = TypeVar("T")
 
 _IPC_HANDLE_BYTES = API.constants["ipc_handle_bytes"].value
+_PAGE_BYTES = 4096
 
 
 class NpuBackend(Backend[NpuStream]):
@@ -44,6 +45,8 @@ class NpuBackend(Backend[NpuStream]):
         self.driver = Driver(LIBRARY, explain)
         native = vendor.native
         vars(self).update(vendor.quicker, allocate=native.allocate, free=native.free)
+        # CANN's manual allows only its own memory to be registered up to Linux 5.10.
+        self.can_register = self.driver.has(API.functions["register"]) and LINUX > (5, 10)
         self.has_queue_per_stream = task_queue.is_per_stream()
         #: The devices that we have a stream on.
         self.opened: set[int] = set()
@@ -77,13 +80,13 @@ class NpuBackend(Backend[NpuStream]):
         index: int = vendor.native.chosen_device()
         return index if index > 0 else 0  # A thread that has chosen no device is on the first.
 
-    def has_opened_device(self) -> bool:
-        """Whether the process has used this thread's device.
+    def has_opened_device(self, index: int | None = None) -> bool:
+        """Whether the process has used a device, by default this thread's.
 
         Almost every call of torch_npu's opens that, and a new thread is on device 0. So in a
         process that keeps to another device, such calls are made with their own device current.
         """
-        index = self.get_device()
+        index = self.get_device() if index is None else index
         if index in self.opened or not self.driver.has(function := API.functions["device_state"]):
             return True
         active = c_int()
@@ -232,6 +235,22 @@ class NpuBackend(Backend[NpuStream]):
     def owns(self, storage: torch.UntypedStorage) -> bool:
         # Here even an imported storage says that it can be resized.
         return bool(vendor.native.has_standard_deleter(vendor.native.storage_pointer(storage)))
+
+    def register(self, address: int, nbytes: int) -> bool:
+        # Its whole first page would make the storages before it look pinned.
+        if address % _PAGE_BYTES:
+            return False
+        function, constants = API.functions["register"], API.constants
+        flags = constants["mapped"].value | constants["pinned"].value
+        status = self.driver.typed(function)(address, nbytes, flags)
+        if status == constants["not_supported"].value:
+            self.can_register = False
+        elif status:
+            raise self.driver.error(function, status)
+        return not status
+
+    def unregister(self, address: int) -> None:
+        self.driver.checked(API.functions["unregister"])(address)
 
     def record_stream(self, tensor: torch.Tensor, stream: NpuStream) -> None:
         segments = self._segments[stream.device_index]

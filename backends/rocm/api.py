@@ -43,11 +43,15 @@ API = Api(
         "update_dependencies": Prototype(
             "hipStreamUpdateCaptureDependencies", (c_void_p, POINTER(c_void_p), c_size_t, c_uint)
         ),
+        "register": Prototype("hipHostRegister", (c_void_p, c_size_t, c_uint)),
+        "unregister": Prototype("hipHostUnregister", (c_void_p,)),
         "exchange_capture_mode": Prototype("hipThreadExchangeStreamCaptureMode", (POINTER(c_int),)),
     },
     constants={
         "non_blocking": Constant("hipStreamNonBlocking", 1),
         "no_timing": Constant("hipEventDisableTiming", 2),
+        "portable": Constant("hipHostRegisterPortable", 1),
+        "mapped": Constant("hipHostRegisterMapped", 2),
         "not_ready": Constant("hipErrorNotReady", 600),
         "relaxed_capture": Constant("hipStreamCaptureModeRelaxed", 2),
         "legacy_stream": Constant("hipStreamLegacy", 1),

@@ -9,6 +9,7 @@ from devstreams._copies.planner import Content, Reach
 from devstreams._core import private, registry
 from devstreams._core.arguments import describe
 from devstreams._core.containers import has_own_memory
+from devstreams._core.pins import pins
 from devstreams._core.sentries import sentry_of
 from devstreams._core.stream import Stream, StreamLike, as_stream
 from devstreams.backends.base import H2H, Backend
@@ -75,6 +76,7 @@ def reach_of(backend: Backend, tensor: torch.Tensor, nbytes: int) -> Reach:
     sentry = sentry_of(storage)
     if sentry.pinned:
         return Reach.DIRECT
+    pins.keep_for(storage)
     # Of a conjugate view, torch would make a pageable copy and ask about that.
     if not backend.is_pinned(tensor.conj() if tensor.is_conj() else tensor):
         return Reach.PAGEABLE

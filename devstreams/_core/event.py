@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Callable
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, cast
 
@@ -59,6 +60,8 @@ class Event(Notifying):
     _ipc_handle: bytes | None = None
     # For a copy between devices: the index of the one that its stream is not on.
     _peer: int | None = None
+    # Raises what the device found wrong with the work's input. The first host wait calls it.
+    _verdict: Callable[[], None] | None = None
     _allocate = staticmethod(torch.Event.__new__)
 
     @eager
@@ -186,6 +189,8 @@ class Event(Notifying):
             self._index = target.device_index
         elif index != target.device_index:
             raise ValueError(f"the event is for {self.device}, but the stream is {target!r}")
+        if self._verdict:
+            self._verdict = None
         if self._twin is not None:
             self._record_twin(target)
         if self._is_open:
@@ -239,7 +244,9 @@ class Event(Notifying):
     def query(self) -> bool:
         """Whether the work is done. As in torch, an event that was never recorded is done."""
         serial = self._serial
-        if (serial == self._finished and not observers) or self._stream is None:
+        if (
+            serial == self._finished and not observers and not self._verdict
+        ) or self._stream is None:
             return True
         if self._captured:
             refuse_in_capture(self._stream, captured=True)
@@ -319,6 +326,9 @@ class Event(Notifying):
     def _reached(self, serial: int) -> None:
         self._raise_failure()
         self._ended(serial)
+        if verdict := self._verdict:
+            self._verdict = None
+            verdict()
 
     def _ended(self, serial: int) -> None:
         self._finished = serial or -1

@@ -80,11 +80,11 @@ class Notifying(EventPrimitives):
         """False: queued work cannot be cancelled."""
         return False
 
-    def exception(self) -> RuntimeError | None:
+    def exception(self) -> Exception | None:
         """What `query` raises, if the work has failed."""
         try:
             self.query()
-        except RuntimeError as failure:
+        except (RuntimeError, IndexError) as failure:
             return failure
         return None
 

@@ -15,7 +15,8 @@ class Indexed(NamedTuple):
 
     tensor: torch.Tensor
     dim: int
-    #: Not negative. Anything that `numpy.asarray` takes.
+    #: Not negative. Anything that `numpy.asarray` takes, or a function that gives a list, and
+    #: may wait for the device to do so.
     positions: object
 
 
@@ -66,6 +67,9 @@ class Observer(Generic[S]):
 
     def resized(self, storage: torch.UntypedStorage) -> None:
         """A storage that our work has used was given other memory, through its `resize_`."""
+
+    def pinned(self, storage: torch.UntypedStorage) -> None:
+        """`pin` was given this storage."""
 
     def protected(self, stream: S, storages: Iterable[torch.UntypedStorage]) -> None:
         """The memory of `storages` will not be reused while `stream` may still use it."""

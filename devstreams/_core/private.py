@@ -256,3 +256,10 @@ boxed = PrivateNames(
     new_handle="torch._C:_aoti.unsafe_alloc_void_ptr_from_tensor",
     take_handles="torch._C:_aoti.alloc_tensors_by_stealing_from_void_ptrs",
 )
+
+#: The methods of a host storage that move it to shared memory, and free the old.
+SHARING_METHODS = [
+    name
+    for name in ("_share_fd_cpu_", "_share_filename_cpu_")
+    if private_or(f"torch:UntypedStorage.{name}", None, "share memory before `pin`, not after")
+]

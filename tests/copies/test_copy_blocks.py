@@ -302,7 +302,7 @@ def test_blocks_move_within_one_cache(put, each_method):
         (lambda t: {"dst_index": torch.ones(2)}, TypeError, "must hold integers"),
         (lambda t: {"dst_index": torch.tensor([[0, 1]])}, ValueError, "one dimension"),
         (lambda t: {"dst_index": torch.arange(2, device="meta")}, ValueError, "on the host"),
-        (lambda t: {"dst_index": "01"}, TypeError, "a list or a host tensor"),
+        (lambda t: {"dst_index": "01"}, TypeError, "a list or a tensor"),
         (lambda t: {"dim": 2}, IndexError, "dim is 2"),
         (lambda t: {"dim": "0"}, TypeError, "dim must be an integer"),
         (lambda t: {"dst": t[:, :8]}, ValueError, "may differ only in dimension 0"),

@@ -6,6 +6,7 @@ import dataclasses
 
 import torch
 
+from devstreams._copies import checks
 from devstreams._copies.blocks import indices
 from devstreams._copies.geometry import Geometry, Side, check_writable, of_views
 from devstreams._core.strides import Footprint, overlaps_itself, span
@@ -55,13 +56,15 @@ def check_apart(
     caches: Caches, dst: torch.Tensor, src: torch.Tensor, to: Integers, source: Integers
 ) -> None:
     """Within one cache, no block may be both read and written."""
-    shift = _shift(caches, dst, src)
+    shift = shift_between(caches, dst, src)
     if shift is not None and (both := indices.common(to, source + shift)):
         raise ValueError(f"dst and src overlap: block {min(both)} of dst is also read")
 
 
-def _shift(caches: Caches, dst: torch.Tensor, src: torch.Tensor) -> int | None:
+def shift_between(caches: Caches, dst: torch.Tensor, src: torch.Tensor) -> int | None:
     """The index in `dst` of the first block of `src`. None if the two share no byte."""
+    if not checks.spans_meet(caches, dst, src):
+        return None
     distance, (step, _), dim = src.data_ptr() - dst.data_ptr(), caches.steps, caches.dim
     alike = dst.stride() == src.stride() and dst.itemsize == src.itemsize
     if alike and not distance and dst.shape == src.shape:

@@ -26,6 +26,8 @@ def checked_route(
 ) -> tuple[Stream, BlockRoute, Integers, Integers]:
     caches = recall(of_caches, dst, src, integer("dim", dim))
     target = checks.stream_for(caches, dst, src, stream)
+    if target._backend.is_host:
+        dst_index, src_index = indices.without_skipped(dst_index, src_index)
     to, source = indices.checked(dst_index, src_index, *caches.lengths)
     return target, route_of(caches, target, dst, src, to, source), to, source
 
@@ -41,7 +43,7 @@ def route_of(
     """For indices that have been checked against the lengths of these caches."""
     content = checks.content_of(caches, stream._backend, dst, src)
     single = route_for(caches, stream._backend, dst, src, content)
-    if len(to) and checks.spans_meet(caches, dst, src):
+    if len(to):
         check_apart(caches, dst, src, to, source)
     return block_route(single, caches, len(to)).on(stream, len(to))
 

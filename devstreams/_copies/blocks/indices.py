@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import array
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
 from typing import Any, TypeAlias, cast
 
 import numpy as np
@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from devstreams._core.arguments import describe
 from devstreams.backends.base import Integers
 
-#: A list, a host tensor or an array, of integers.
+#: A list, a tensor or an array, of integers.
 IndexLike: TypeAlias = Sequence[int] | torch.Tensor | NDArray[np.integer[Any]]
 
 # Up to here Python's own functions are quicker than numpy's.
@@ -39,27 +39,46 @@ def _from_sequence(name: str, index: Sequence[Any]) -> Integers:
         raise IndexError(f"{name} holds an integer of more than 64 bits") from None
 
 
+def check_tensor(name: str, index: torch.Tensor) -> None:
+    if index.layout is not torch.strided:
+        raise ValueError(f"{name} must be a dense tensor, not a {index.layout} one")
+    if index.dtype not in _INTEGERS and index.numel():  # `torch.tensor([])` holds floats.
+        raise TypeError(f"{name} must hold integers, not {index.dtype}")
+    if index.ndim != 1:
+        raise ValueError(f"{name} must have one dimension, not shape {tuple(index.shape)}")
+
+
+def check_lengths(to: Sized, source: Sized) -> None:
+    if len(to) != len(source):
+        raise ValueError(f"dst_index has {len(to)} entries, but src_index has {len(source)}")
+
+
+def without_skipped(dst_index: object, src_index: object) -> tuple[object, object]:
+    """Where the host is the device, two tensors are device indices, in which -1 skips an entry."""
+    if not (isinstance(dst_index, torch.Tensor) and isinstance(src_index, torch.Tensor)):
+        return dst_index, src_index
+    to, source = _as_array("dst_index", dst_index), _as_array("src_index", src_index)
+    check_lengths(to, source)
+    if min(to.min(initial=0), source.min(initial=0)) >= 0:
+        return to, source
+    kept = (to != -1) & (source != -1)
+    return to[kept], source[kept]
+
+
 def _as_array(name: str, index: object) -> Integers:
     """Its memory may be the caller's."""
     values: NDArray[Any]
     if type(index) is list:  # The tests below take as long as converting a short one.
         return _from_sequence(name, index)
     if isinstance(index, torch.Tensor):
-        if not index.is_cpu:
-            raise ValueError(
-                f"{name} is on {index.device}, but it must be on the host to be checked"
-            )
-        if index.layout is not torch.strided:
-            raise ValueError(f"{name} must be a dense tensor, not a {index.layout} one")
-        if index.dtype not in _INTEGERS and index.numel():  # `torch.tensor([])` holds floats.
-            raise TypeError(f"{name} must hold integers, not {index.dtype}")
+        check_tensor(name, index)
         values = np.from_dlpack(index)  # `.numpy()` would make its storage unresizable.
     elif isinstance(index, np.ndarray):
         values = index
     elif isinstance(index, Sequence) and not isinstance(index, str | bytes | bytearray):
         return _from_sequence(name, index)
     else:
-        raise TypeError(f"{name} must be a list or a host tensor, not {describe(index)}")
+        raise TypeError(f"{name} must be a list or a tensor, not {describe(index)}")
     if values.dtype.kind not in "iu" and values.size:
         raise TypeError(f"{name} must hold integers, not {values.dtype}")
     if values.ndim != 1:
@@ -93,8 +112,7 @@ def checked(
 ) -> tuple[Integers, Integers]:
     """Two arrays of one length, which may share the caller's memory."""
     to, source = _as_array("dst_index", dst_index), _as_array("src_index", src_index)
-    if len(to) != len(source):
-        raise ValueError(f"dst_index has {len(to)} entries, but src_index has {len(source)}")
+    check_lengths(to, source)
     if len(to):
         _check_bounds("dst", to, dst_length)
         _check_bounds("src", source, src_length)

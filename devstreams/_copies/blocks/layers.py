@@ -7,7 +7,7 @@ import functools
 import numpy as np
 
 from devstreams._copies import checks
-from devstreams._copies.blocks import indices
+from devstreams._copies.blocks import device_indices, indices
 from devstreams._copies.blocks.caches import of_caches
 from devstreams._copies.blocks.calls import queue_blocks, route_of
 from devstreams._copies.blocks.routes import BlockRoute
@@ -36,13 +36,24 @@ def copy(
     if not pairs.dsts or pairs.wrappers:
         raise ValueError("dst and src must hold at least one cache each, and no wrapper subclass")
     pairs.check_writable()
-    target, routes, to, source = _checked(pairs, dst_index, src_index, integer("dim", dim), stream)
+    on_device = device_indices.are_given(dst_index, src_index)
+    lists = ((), ()) if on_device else (dst_index, src_index)
+    target, routes, to, source = _checked(pairs, *lists, integer("dim", dim), stream)
     spans = [(route.caches.dst_span, route.caches.src_span) for route in routes]
     starts = flat.integers(
         each.data_ptr() if has_own_memory(each) and each.numel() else 0
         for each in pairs.dsts + pairs.srcs
     )
-    clashes.check_apart(pairs, starts, starts + np.array(spans).T.ravel())
+    if len(routes) > 1:
+        clashes.check_apart(pairs, starts, starts + np.array(spans).T.ravel())
+    if on_device:
+        return device_indices.queue(
+            target,
+            [*zip(routes, pairs.dsts, pairs.srcs, strict=True)],
+            device_indices.checked(dst_index, src_index, target),
+            stream is not None,
+            lambda to, source: copy(pairs, to, source, dim, stream),
+        )
     if _go_together(target, pairs, routes, len(to)):
         return _queue_together(target, pairs, routes[0], starts, to, source, stream is not None)
     if any(route.blocking for route in routes):
@@ -64,6 +75,8 @@ def _checked(
             caches = recall(of_caches, dst, src, dim)
             if not routes or caches is not routes[-1].caches:
                 stream = target = checks.stream_for(caches, dst, src, stream)
+                if target._backend.is_host:
+                    dst_index, src_index = indices.without_skipped(dst_index, src_index)
                 to, source = indices.checked(dst_index, src_index, *caches.lengths)
             routes.append(route_of(caches, target, dst, src, to, source))
     except (TypeError, ValueError, IndexError) as error:

@@ -7,6 +7,8 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+import torch
+
 from devstreams._copies.costs import KERNEL_AXES, kernel_programs
 from devstreams._copies.methods.dma import Send
 from devstreams._copies.planner import MOST_WORDS, Plan
@@ -120,6 +122,11 @@ def _locate(
     to = dst if plan.kind in (H2D, D2D) else mapped(stream, dst)
     source = src if plan.kind in (D2H, D2D) else mapped(stream, src)
     return None if function is None or to is None or source is None else (function, to, source)
+
+
+def can_launch(stream: Stream, plan: Plan, dst: torch.Tensor, src: torch.Tensor) -> bool:
+    """Whether the kernel has loaded, and reaches both tensors."""
+    return _locate(stream._backend, stream, plan, dst.data_ptr(), src.data_ptr()) is not None
 
 
 def _parts(layout: Layout, most: int, dst: int, src: int) -> Iterator[tuple[Layout, int, int]]:

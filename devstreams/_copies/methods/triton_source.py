@@ -72,6 +72,7 @@ def copy_words(
         if indexed != 0:
             src_row = tl.load(src_table + dst_row, inside)
             dst_row = tl.load(dst_table + dst_row, inside)
+            inside = inside & (dst_row >= 0)  # An entry that is to be skipped.
         to += dst_row.to(tl.int64) * dst0
         source += src_row.to(tl.int64) * src0
         elements = tl.arange(0, ELEMENTS)[None, :]

@@ -43,6 +43,12 @@ class CallObserver(Observer[Stream]):
     def resized(self, storage: torch.UntypedStorage) -> None:
         self._resized(storage, None)
 
+    def pinned(self, storage: torch.UntypedStorage) -> None:
+        with self._checker:
+            allocation = self._checker.heap.find(storage)
+            if allocation is not None and allocation.role is not Role.HOST:
+                allocation.role = Role.PINNED
+
     def _site(self) -> Site:
         return self._lanes.sites.here() or UNKNOWN
 

@@ -105,7 +105,10 @@ class Checker:
         if use.tensor is not indexed.tensor or use.tensor.is_nested:
             return use
         positions, thread = indexed.positions, self.lanes.thread
-        if not isinstance(positions, torch.Tensor):
+        read: Any
+        if callable(positions):
+            read = positions
+        elif not isinstance(positions, torch.Tensor):
             read = numpy.array(positions).ravel().tolist
         elif positions.is_cpu:
             read = positions.flatten().clone().tolist
@@ -116,14 +119,17 @@ class Checker:
             copy = positions.clone()
 
             def read() -> list[int]:
-                thread.hidden += 1  # The program has not made this wait.
-                try:
-                    stream._drain()
-                    return copy.flatten().tolist()
-                finally:
-                    thread.hidden -= 1
+                stream._drain()
+                return copy.flatten().tolist()
 
-        use.region = of_entries(use.tensor, indexed.dim, read)
+        def read_unseen() -> list[int]:
+            thread.hidden += 1  # The program has not made this wait.
+            try:
+                return [*read()]
+            finally:
+                thread.hidden -= 1
+
+        use.region = of_entries(use.tensor, indexed.dim, read_unseen)
         return use
 
     def give_to_accelerator(self, allocation: Allocation) -> None:

@@ -271,6 +271,15 @@ hipError_t hipMemGetAddressRange(hipDeviceptr_t *base, size_t *size, hipDevicept
   return status == hipSuccess && !*size ? note(hipErrorNotFound) : status;
 }
 
+SAME(hipHostRegisterPortable, CU_MEMHOSTREGISTER_PORTABLE);
+SAME(hipHostRegisterMapped, CU_MEMHOSTREGISTER_DEVICEMAP);
+
+hipError_t hipHostRegister(void *host, size_t size, unsigned flags) {
+  return FORWARD(cuMemHostRegister(host, size, flags));
+}
+
+hipError_t hipHostUnregister(void *host) { return FORWARD(cuMemHostUnregister(host)); }
+
 hipError_t hipHostGetDevicePointer(void **device, void *host, unsigned flags) {
   return FORWARD(cuMemHostGetDevicePointer((CUdeviceptr *)device, host, flags));
 }

@@ -79,7 +79,7 @@ static aclError allocate(void **address, size_t size, int owner) {
 static aclError deallocate(void *address, bool pinned) {
     HOLD(memory_lock);
     Block *block = find_block(address);
-    bool starts = block && block->address == address && !block->granules;
+    bool starts = block && block->address == address && !block->granules && !block->registered;
     REQUIRE(starts && (block->owner == PINNED) == pinned, ACL_ERROR_RT_PARAM_INVALID,
             "%p is not an allocation of %s memory", address, pinned ? "pinned" : "device");
     if (!pinned)
@@ -144,6 +144,36 @@ aclError aclrtMallocHostWithCfg(void **address, uint64_t size, aclrtMallocConfig
 
 aclError aclrtFree(void *address) { return deallocate(address, false); }
 aclError aclrtFreeHost(void *address) { return deallocate(address, true); }
+
+/* hicann/runtime: 11-02_host_memory_management.md has the alignment and the chips, and
+ * register_memory.cc, CheckMemoryRangeRegistered, refuses any overlap. */
+aclError aclrtHostRegisterV2(void *pointer, uint64_t size, uint32_t flags) {
+    TRY(check_context());
+    REQUIRE(!is_old_chip(), ACL_ERROR_RT_FEATURE_NOT_SUPPORT, "the chip cannot register memory");
+    REQUIRE(size && flags && (uintptr_t)pointer % PAGE_SIZE == 0, ACL_ERROR_RT_PARAM_INVALID,
+            "%p does not start a page", pointer);
+    /* Pinning faults the pages in for writing. */
+    REQUIRE(!madvise(pointer, size, MADV_POPULATE_WRITE), ACL_ERROR_RT_PARAM_INVALID,
+            "the pages at %p cannot be pinned", pointer);
+    HOLD(memory_lock);
+    char *address = pointer;
+    for (Block *block = blocks; block; block = block->next)
+        REQUIRE(block->address >= address + size || block->address + block->size <= address,
+                ACL_ERROR_HOST_MEMORY_ALREADY_REGISTERED, "%p is already registered", pointer);
+    add_block((Block){
+        .address = address, .bytes = address, .size = size, .owner = PINNED, .registered = true});
+    return ACL_SUCCESS;
+}
+
+aclError aclrtHostUnregister(void *address) {
+    TRY(check_context());
+    HOLD(memory_lock);
+    Block *block = find_block(address);
+    REQUIRE(block && block->registered && block->address == address,
+            ACL_ERROR_HOST_MEMORY_NOT_REGISTERED, "%p is not registered", address);
+    remove_block(block);
+    return ACL_SUCCESS;
+}
 
 aclError aclrtGetMemInfo(aclrtMemAttr attribute, size_t *available, size_t *total) {
     TRY(check_context());

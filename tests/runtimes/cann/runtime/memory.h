@@ -17,6 +17,8 @@ typedef struct Block {
     char *address, *bytes;
     size_t size;
     int owner;
+    /* Whether it is the host's own memory, which has been registered. */
+    bool registered;
     /* For reserved addresses, what is mapped to each granule. Otherwise NULL. */
     Physical **granules;
 } Block;

@@ -41,7 +41,8 @@ aclError aclrtReserveMemAddress(void **address, size_t size, size_t alignment, v
     char *start = *address = map_pages(size, PROT_NONE), *bytes = map_pages(size, PROT_NONE);
     REQUIRE(start && bytes, ACL_ERROR_RT_MEMORY_ALLOCATION, "cannot reserve %zu bytes", size);
     HOLD(memory_lock);
-    add_block((Block){NULL, start, bytes, size, UNBOUND, calloc(size / GRANULE, sizeof(void *))});
+    add_block((Block){
+        NULL, start, bytes, size, UNBOUND, false, calloc(size / GRANULE, sizeof(void *))});
     return ACL_SUCCESS;
 }
 
