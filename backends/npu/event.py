@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 import time
 from collections.abc import Callable
 from ctypes import c_void_p
@@ -40,9 +41,9 @@ class NpuEvent(Event):
     _proven = 0
 
     @eager
-    def __del__(self) -> None:
+    def __del__(self, exiting: Callable[[], bool] = sys.is_finalizing) -> None:
         # torch_npu opens the thread's device to destroy an event.
-        if hasattr(self, "_backend") and not self._backend.has_opened_device():
+        if not exiting() and hasattr(self, "_backend") and not self._backend.has_opened_device():
             self._backend.orphans.append(self)
 
     @property

@@ -173,7 +173,8 @@ class TestRegistered:
             def resident():
                 with open("/proc/self/statm") as file:
                     return int(file.read().split()[1]) * os.sysconf("SC_PAGESIZE") >> 20
-            ds.empty_pinned(33 << 20), time.sleep(1)
+            ds.empty_pinned(33 << 20)
+            time.sleep(1.5)
             before, addresses = resident(), set()
             host = ds.empty_pinned(300, 1 << 20, dtype=torch.uint8).fill_(1)
             print(host.is_pinned(), tuple(host.shape), 297 <= resident() - before <= 310)

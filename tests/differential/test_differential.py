@@ -66,6 +66,8 @@ def test_overlap_changes_no_result(ds_backend, ds_device, program, seed):
     stalled = ["copies"] if on_cpu else [name for name in used if used[name]]
     # Each run has its own numbers, so that stale memory is wrong.
     wanted = [Run(program, ds_device, 10 * seed + turn).results() for turn in range(len(stalled))]
+    if "reduce-overhead" in program:  # Torch 2.11 mixes up the graphs of runs that share a tree.
+        torch.compiler.reset()
     for turn, slow in enumerate(stalled):
         run = Run(program, ds_device, 10 * seed + turn, sides, slow, 0.02)
         with ds.check_races() if on_cpu else contextlib.nullcontext():
