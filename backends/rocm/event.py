@@ -8,6 +8,7 @@ call says as much, and looks at no capture.
 
 from __future__ import annotations
 
+import math
 import re
 from ctypes import byref, c_float, c_void_p
 from typing import Any, NamedTuple
@@ -75,7 +76,7 @@ class RocmEvent(GpuEvent):
             raise DevStreamsError(
                 f"HIP cannot wait for an interprocess event of {source!r}, which now captures"
             )
-        self._block()
+        self._done_within(math.inf)
         return True
 
     def _wait_for_twin(self, stream: Any) -> None:
@@ -84,6 +85,7 @@ class RocmEvent(GpuEvent):
         elif self._host_waits_instead():
             return
         elif shared_name(self._ipc_handle or b""):
-            self._block()  # From the 33rd record on, the stream would watch the wrong address.
+            # From the 33rd record on, the stream would watch the wrong address.
+            self._done_within(math.inf)
         else:
             super()._wait_for_twin(stream)

@@ -136,7 +136,8 @@ def _copy_part(
     """One step of a method that goes through a buffer."""
     geometry, backend = recall(make, dst, src, *details), stream._backend
     content = _BYTES if make is of_layout else checks.content_of(geometry, backend, dst, src)
-    route_for(geometry, backend, dst, src, content).on(stream).run(stream, dst, src)
+    route = route_for(geometry, backend, dst, src, content).on(stream)
+    (route.unbounced if make is of_layout else route).run(stream, dst, src)
 
 
 def queue(

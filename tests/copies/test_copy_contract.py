@@ -338,7 +338,8 @@ def test_the_method_follows_the_shape(put):
     assert ds.plan_copy(device, host).method == "contiguous"
     assert ds.plan_copy(device[:, :512], host[:, :512]).method == "pitched"
     assert ds.plan_copy(device[:, ::2], host[:, ::2]).method in ("bounced", "kernel")
-    assert ds.plan_copy(device, zeros(1 << 12, 1 << 10)).method == "staged"
+    staged = ds.plan_copy(device, zeros(1 << 12, 1 << 10)).method == "staged"
+    assert staged == (torch.get_num_threads() > 1)
     assert ds.plan_copy(device[0], zeros(1 << 10)).method in ("torch", "contiguous")
 
 

@@ -176,7 +176,7 @@ def test_a_table_that_a_branch_caches_is_ready_for_the_caller(ds_stream, full, r
     fn = (lambda: setattr(holder, "data", one * 5)) if reader == "data" else lambda: table() * 2
     branch = ds.fork(ds_stream, late(fn))
     if reader == "copy":
-        method = ds.plan_copy(host, one).alternatives[0]
+        method = next(each for each in ds.plan_copy(host, one).alternatives if each != "kernel")
         ds.copy(host, table(), stream=ds.Stream(), method=method).synchronize()
     assert values(host if reader == "copy" else holder if reader == "data" else table() * 1) == [5]
     branch.join()

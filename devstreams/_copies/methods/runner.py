@@ -55,7 +55,8 @@ class Route:
     def _with(self, plan: Plan) -> Self:
         route = copy.copy(self)
         route._adopt(plan)
-        vars(route).pop("_overtaking", None)
+        for derived in ("_overtaking", "unbounced"):
+            vars(route).pop(derived, None)
         return route
 
     def insisting_on(self, method: object) -> Self:
@@ -73,6 +74,12 @@ class Route:
     def _overtaking(self) -> Self:
         others = (name for name in self.plan.methods if name != "kernel")
         return self._with(self.plan._replace(methods=("kernel", *others)))
+
+    @functools.cached_property
+    def unbounced(self) -> Self:
+        """For the crossing inside a bounce, which would fall back on bouncing for ever."""
+        others = (name for name in self.plan.methods if name != "bounced")
+        return self._with(self.plan._replace(methods=(*others,)))
 
     def emptied(self) -> Self:
         """One that moves nothing."""
