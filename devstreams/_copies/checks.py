@@ -81,11 +81,11 @@ def reach_of(backend: Backend, tensor: torch.Tensor, nbytes: int) -> Reach:
     if not backend.is_pinned(tensor.conj() if tensor.is_conj() else tensor):
         return Reach.PAGEABLE
     engine, start = backend.copy_engine, storage.data_ptr()
-    piece = engine.pinned_range(start)
+    piece = pins.span_at(start) or engine.pinned_range(start)
     if piece is None or start + storage.nbytes() <= piece.stop:
         sentry.pinned = not backend.is_host
         return Reach.DIRECT
-    piece = engine.pinned_range(tensor.data_ptr())
+    piece = pins.span_at(tensor.data_ptr()) or engine.pinned_range(tensor.data_ptr())
     return Reach.DIRECT if piece and tensor.data_ptr() + nbytes <= piece.stop else Reach.IN_PIECES
 
 

@@ -20,7 +20,7 @@ from devstreams._core import private
 from devstreams._core.containers import has_own_memory
 from devstreams._core.event import Event
 from devstreams._core.observer import Views
-from devstreams._core.sentries import sentry_of, wait_for
+from devstreams._core.sentries import sentry_of
 from devstreams._core.stream import Stream, StreamLike
 from devstreams._core.strides import WIDEST_WORD, Footprint
 from devstreams._core.submit import submit
@@ -176,9 +176,8 @@ def queue(
 def _await_downloads(host: torch.Tensor) -> None:
     """A subclass may read the host's side at once, which an earlier copy may still be filling."""
     sentry = sentry_of(host.untyped_storage())
-    for stream, hold in list(sentry.holds.values()) if sentry.written else ():
-        if hold.objects is not None and not stream._capturing():
-            wait_for(stream, hold)
+    if sentry.written:
+        sentry.wait_for_work()
 
 
 def _run_later(route: Route, *arguments: Any) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import copy as copying
 import enum
+import functools
 import numbers
 import pathlib
 from typing import Any, TypeVar
@@ -39,23 +40,32 @@ class Transfer(Branch[T]):
 
     #: Whether the result holds an object that the source may change when it refills `value`.
     shares_with_source = False
+    #: Whether a tensor that is already on the device is copied, whatever its kind.
+    _anew = False
 
     def __init__(self, value: T, device: torch.device, stream: Stream, refilled: bool) -> None:
         self._stream, self._side, self._device, self._refilled = stream, stream, device, refilled
         self._to_host = device.type == "cpu" and not stream._backend.is_host
-        sources = [leaf for leaf in _leaves(value) if self._can_copy(leaf)]
+        leaves: list[Any] = []
+        try:
+            build = containers.taken_apart(value, _is_leaf, leaves)
+        except RecursionError:
+            refuse_a_cycle(value)
+            raise
+        sources = self._copied_by_us(leaves)
         identities = _identities(sources)
         distinct = dict(zip(identities, sources, strict=True))
         with selected(stream):
-            made = dict(zip(distinct, map(self._empty_like, distinct.values()), strict=True))
+            empty = functools.partial(torch.empty_like, device=device, pin_memory=self._to_host)
+            made = dict(zip(distinct, map(empty, distinct.values()), strict=True))
         self._made = [*made.values()]
         pairs = Gathered(self._made, [*distinct.values()], value)
-        self._moved = {
-            id(source): made[key] for source, key in zip(sources, identities, strict=True)
-        }
+        moved = dict(zip(map(id, sources), map(made.get, identities), strict=True))
         batch = Batch(pairs, stream, fresh=True)
-        self._result = containers.rebuilt(value, self._move_once, _is_leaf)
-        del self._moved
+        for leaf in leaves if len(leaves) > len(sources) else ():
+            if id(leaf) not in moved:
+                moved[id(leaf)] = self._move(leaf)
+        self._result = build(map(moved.get, map(id, leaves)))
         try:
             self._done = batch.queue(stream, ordered=True)
         finally:
@@ -69,29 +79,23 @@ class Transfer(Branch[T]):
         for observer in observers:
             observer.protected(stream, map(torch.Tensor.untyped_storage, self._made))
 
-    def _can_copy(self, item: Any) -> bool:
-        return (
-            type(item) is torch.Tensor
+    def _copied_by_us(self, leaves: list[Any]) -> list[torch.Tensor]:
+        tracked, reads_devices = torch.is_grad_enabled(), not self._side._backend.is_host
+        return [
+            item
+            for item in leaves
+            if type(item) in containers.PLAIN
             and item.layout is torch.strided
-            and not (item.is_nested or item.is_quantized or item.requires_grad)
-            and (item.is_cpu or not self._side._backend.is_host)  # That cannot read a device.
-        )
-
-    def _empty_like(self, tensor: torch.Tensor) -> torch.Tensor:
-        return torch.empty_like(tensor, device=self._device, pin_memory=self._to_host)
-
-    def _move_once(self, item: Any) -> object:
-        if (moved := self._moved.get(id(item))) is None:
-            moved = self._moved[id(item)] = self._move(item)
-            self._moved[-id(item)] = item  # So that its id is not met again.
-        return moved
+            and not (item.is_nested or item.is_quantized or (tracked and item.requires_grad))
+            and (reads_devices or item.is_cpu)
+        ]
 
     def _move(self, item: Any) -> Any:
         """Anything but a plain tensor moves itself, on the current stream."""
         if isinstance(item, _BUFFERS):
             return copying.copy(item) if self._refilled else item
         if isinstance(item, torch.Tensor):
-            return item.to(self._device, copy=self._refilled)
+            return item.to(self._device, copy=self._refilled or self._anew)
         result = item.to(self._device) if _moves_itself(item) else item
         self.shares_with_source |= self._refilled and _shares(result, item)
         return result
@@ -107,6 +111,10 @@ class Transfer(Branch[T]):
             lend(stream, map(torch.Tensor.untyped_storage, self._made), target)
 
 
+class _NewTensors(Transfer[T]):
+    _anew = True
+
+
 @eager
 def transfer(value: T, device: DeviceLike, *, stream: StreamLike | None = None) -> Branch[T]:
     """Queues copies of the tensors in `value` to new ones on `device`, in the same containers.
@@ -114,8 +122,9 @@ def transfer(value: T, device: DeviceLike, *, stream: StreamLike | None = None) 
     `join()` on the result gives them, once it has made the current stream wait. Tensors that arrive
     on the host are pinned, and for those `join()` waits on the host. `await` gives them too.
 
-    Tied tensors stay tied. A tensor that requires grad, a subclass, and any other object with a
-    `to` method are moved by that method, on the current stream. `stream` is as in `copy`.
+    Tied tensors stay tied. A tensor whose gradient is recorded, a subclass, and any other object
+    with a `to` method are moved by that method, on the current stream, and are not pinned. `stream`
+    is as in `copy`.
     """
     backend, index = registry.resolve(device)
     there = backend.devices[index]
@@ -126,20 +135,10 @@ def transfer(value: T, device: DeviceLike, *, stream: StreamLike | None = None) 
         target = current_stream(next(away, there))
     else:
         target = backend.current(index)
-    branch = Transfer(value, there, target, refilled=False)
+    branch = _NewTensors(value, there, target, refilled=False)
     if stream is not None:
         order_after_current(target)  # Pageable memory did not need it.
     return branch
-
-
-def _leaves(value: object) -> list[Any]:
-    found: list[Any] = []
-    try:
-        containers.rebuilt(value, found.append, _is_leaf)
-    except RecursionError:
-        refuse_a_cycle(value)
-        raise
-    return found
 
 
 def _moves_itself(item: object) -> bool:

@@ -10,7 +10,7 @@ import dataclasses
 import logging
 import operator
 import types
-from collections.abc import Callable, Iterable, Mapping, Sequence, Set, ValuesView
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set, ValuesView
 from typing import Any, TypeAlias
 
 import torch
@@ -93,12 +93,22 @@ def rebuilt(
     value: Any, change: Callable[[Any], object], is_leaf: Callable[[Any], bool] = torch.is_tensor
 ) -> Any:
     """The same containers, new, with `change` applied to each item for which `is_leaf` holds."""
+    found: list[Any] = []
+    return taken_apart(value, is_leaf, found)(map(change, found))
+
+
+def taken_apart(
+    value: Any, is_leaf: Callable[[Any], bool], found: list[Any]
+) -> Callable[[Iterator[Any]], Any]:
+    """Appends the leaves to `found`. The result makes the same containers from as many others."""
     if is_leaf(value):
-        return change(value)
-    if type(value) in SCALARS or (found := opened(value)) is None:
-        return value
-    items, make = found
-    return make([rebuilt(item, change, is_leaf) for item in items])
+        found.append(value)
+        return next
+    if type(value) in SCALARS or (container := opened(value)) is None:
+        return lambda others: value
+    items, make = container
+    parts = [taken_apart(item, is_leaf, found) for item in items]
+    return lambda others: make([part(others) for part in parts])
 
 
 def leaves(value: object, *, attributes: bool = False) -> list[Any]:

@@ -110,8 +110,8 @@ def pin(value: T, device: DeviceLike = None) -> T:
         for storage, tensor in found.items():
             if not (tensor.is_cpu and storage.nbytes()):
                 continue
-            pins.keep_for(storage)
-            if not backend.is_pinned(tensor.conj() if tensor.is_conj() else tensor):
+            view = tensor.conj() if tensor.is_conj() else tensor
+            if pins.span_at(storage.data_ptr()) or not backend.is_pinned(view):
                 pageable.append(storage)
         if backend.can_register:
             pins.pin(backend, index, pageable)

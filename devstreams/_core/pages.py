@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import mmap
 import os
 import re
-from concurrent.futures import ThreadPoolExecutor
+import threading
+from collections.abc import Iterator
 from ctypes import c_int, c_long, c_size_t, c_void_p
 
 import torch
@@ -61,13 +63,22 @@ class Pages:
 
     def _populate(self) -> None:
         """A driver would do this on one thread, in small pages."""
-        shares = [self.span[at : at + _SHARE] for at in range(0, len(self.span), _SHARE)]
-        count = min(_MOST_THREADS, len(os.sched_getaffinity(0)))
-        threads = ThreadPoolExecutor(count, "devstreams-pages")
-        try:
-            [*threads.map(_populate, shares)]
-        finally:
-            threads.shutdown(cancel_futures=True)
+        shares = iter([self.span[at : at + _SHARE] for at in range(0, len(self.span), _SHARE)])
+
+        threads = []
+        with contextlib.suppress(RuntimeError):  # This thread can do it all.
+            for _ in range(min(_MOST_THREADS, len(os.sched_getaffinity(0))) - 1):
+                thread = threading.Thread(None, self._take, "devstreams-pages", (shares,))
+                thread.start()
+                threads.append(thread)
+        self._take(shares)
+        for thread in threads:
+            thread.join()
+
+    def _take(self, shares: Iterator[range]) -> None:
+        """A method, so that a thread keeps the mapping even if Ctrl-C ends the caller."""
+        for share in shares:
+            _populate(share)
 
 
 def _populate(share: range) -> None:

@@ -11,15 +11,18 @@ import atexit
 import bisect
 import contextlib
 import functools
+import itertools
 import mmap
 import os
 import sys
 import threading
+import time
 import weakref
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import torch
+from torch.multiprocessing import reductions
 
 from devstreams._core import pages, private
 from devstreams._core.daemon import Bell, Daemon
@@ -32,8 +35,10 @@ from devstreams._core.stream import Stream
 from devstreams._core.waiting import refuse_in_capture
 from devstreams.backends.base import Backend
 
-# Between the thread's looks. Each takes the GIL for about a microsecond a pin.
-_PAUSE, _PAUSE_PER_PIN = 0.2, 2e-4
+# Between the thread's looks. Each takes the GIL for about a microsecond a pin, so when there are
+# thousands, only our own buffers are looked at every time.
+_PAUSE, _PAUSE_PER_PIN = 0.2, 1e-4
+_RELEASES_PER_CHECK = 16
 # From 5.12, Linux gives a child its own copy of pinned pages. Before, the writer got the copy.
 _FORK_KEEPS_PINS = pages.LINUX >= (5, 12)
 
@@ -82,7 +87,7 @@ class Pin:
     def unregister(self) -> None:
         for storage in self.storages:
             sentry = sentry_of(storage)
-            sentry.pinned = sentry.mapped = False
+            sentry.pinned, sentry.mapped = False, 0
         with DeviceGuard(self.backend, self.index), self.backend.polling():
             self.backend.unregister(self.span.start)
 
@@ -123,6 +128,15 @@ def _wait_for_all(backend: Backend[Stream]) -> None:
             refuse_in_capture(stream, captured=True)
     for mark in marks:
         mark._block()
+
+
+def _forbid_revival(dropped: list[Pin]) -> None:
+    """Torch would hand out a shared storage that we keep, if a process sent its memory again."""
+    refer: Any = reductions.StorageWeakRef
+    gone = {refer(each) for pin in dropped for each in pin.storages}
+    for key, reference in [*reductions.shared_cache.items()]:
+        if reference in gone:
+            reductions.shared_cache.pop(key, None)
 
 
 class Pins:
@@ -171,11 +185,16 @@ class Pins:
 
     def keep_for(self, storage: torch.UntypedStorage) -> None:
         """If `storage` lies in a registration of ours, that lasts as long as it does."""
-        pin = self._last_before(storage.data_ptr() + 1) if self._pins else None
-        if pin and storage.data_ptr() in pin.span and not pin.holds(storage):
+        span = self.span_at(storage.data_ptr()) if self._pins else None
+        if span and (pin := self._pins.get(span.start)) and not pin.holds(storage):
             with self._lock:  # Only now, since a release keeps it while the driver waits.
                 if self._pins.get(pin.span.start) is pin:
                     pin.adopt(storage)
+
+    def span_at(self, address: int) -> range | None:
+        """The registration of ours that holds this byte."""
+        pin = self._last_before(address + 1)
+        return pin.span if pin and address in pin.span else None
 
     def _last_before(self, address: int) -> Pin | None:
         position = bisect.bisect_left(self._starts, address)
@@ -246,35 +265,42 @@ class Pins:
 
     def _note_dropped(self, pins: list[Pin]) -> None:
         dropped = [pin for pin in pins if pin.marks is None and pin.is_dropped()]
+        if dropped:
+            _forbid_revival(dropped)
         marks = {backend: _mark_all(backend) for backend in {pin.backend for pin in dropped}}
         for pin in dropped:
             pin.marks = marks[pin.backend]
 
     def _release(self, pins: list[Pin]) -> None:
         passed: dict[int, bool] = {}
-        for pin in pins:
-            if pin.marks is None or self._stopped:
-                continue
+        for count, pin in enumerate(pin for pin in pins if pin.marks and not self._stopped):
+            if count % _RELEASES_PER_CHECK == 0:  # A capture may have begun.
+                passed.clear()
             if id(pin.marks) not in passed:
                 passed[id(pin.marks)] = _have_passed(pin) and not _capturing(pin.backend)
-            if passed[id(pin.marks)]:
+            if not pin.is_dropped():
+                pin.marks = None
+            elif passed[id(pin.marks)]:
                 self._remove(pin)
 
     def _run(self) -> None:
-        pause = _PAUSE
+        last_full_look = 0.0
         while not self._stopped:
-            self._alarm.wait(pause)
+            self._alarm.wait(_PAUSE)
             with self._lock, contextlib.suppress(RuntimeError):  # The device has failed.
                 if not self._pins:
                     return self._thread.resign()
-                first = next(iter(self._pins.values()))
-                move_to_device_of(first.backend.default(first.index))
-                del first
-                # What is dropped now is released at the next look, so a loop can take it again.
-                self._release([*self._pins.values()])
-                self._note_dropped([*self._pins.values()])
-                pause = _PAUSE + len(self._pins) * _PAUSE_PER_PIN
+                if full := time.monotonic() - last_full_look > len(self._pins) * _PAUSE_PER_PIN:
+                    last_full_look = time.monotonic()
+                self._look(self._pins.values() if full else self._buffers)
         return None
+
+    def _look(self, pins: Collection[Pin]) -> None:
+        """What is dropped now is released at the next look, so a loop can take it again."""
+        for pin in itertools.islice(pins, 1):
+            move_to_device_of(pin.backend.default(pin.index))
+        self._release([*pins])
+        self._note_dropped([*pins])
 
     def _stop(self) -> None:
         self._stopped = True

@@ -263,3 +263,22 @@ SHARING_METHODS = [
     for name in ("_share_fd_cpu_", "_share_filename_cpu_")
     if private_or(f"torch:UntypedStorage.{name}", None, "share memory before `pin`, not after")
 ]
+
+view_base: Callable[[torch.Tensor], torch.Tensor | None] = private_or(
+    "torch:Tensor->_base", lambda _: None, "a nest with a view of a parameter is refused late"
+)
+_TensorGuards = private_or("torch._C._dynamo.guards:TensorGuards", None)
+_description = operator.attrgetter("shape", "dtype", "device", "requires_grad")
+
+
+def unchanged(tensors: list[torch.Tensor]) -> Callable[[], bool]:
+    """A test of whether these still have their shapes, strides, dtypes, devices and flags."""
+    if _TensorGuards is not None:
+        guards = _TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+        return functools.partial(guards.check, *tensors)
+
+    def described() -> list[object]:
+        return [(_description(t), t.stride(), t.is_conj(), t.is_neg()) for t in tensors]
+
+    before = described()
+    return lambda: described() == before

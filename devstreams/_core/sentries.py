@@ -68,6 +68,12 @@ class Sentry:
         _, latest = self.holds.get(stream._key, (None, None))
         return latest is not None and not latest.serial
 
+    def wait_for_work(self) -> None:
+        """The host waits for the work of ours that uses the storage, outside graph captures."""
+        for stream, hold in list(self.holds.values()):
+            if hold.objects is not None and not stream._capturing():
+                wait_for(stream, hold)
+
     def _forget_memory(self, storage: torch.UntypedStorage) -> None:
         self._address, self._nbytes = storage.data_ptr(), storage.nbytes()
         #: The streams that the memory will not be reused before, whatever they are given later.
@@ -76,8 +82,8 @@ class Sentry:
         self.announced: tuple[Key, ...] = ()
         #: Whether all of it is known to be pinned, and whether a download of ours has filled it.
         self.pinned = self.written = False
-        #: Whether, besides being pinned, it is known to have the same address in a kernel.
-        self.mapped = False
+        #: Its address, once it is known to be pinned and to have the same one in a kernel.
+        self.mapped = 0
 
     @eager
     def __call__(self, nbytes: int) -> torch.UntypedStorage | None:

@@ -338,7 +338,7 @@ def test_capturing_without_end_is_refused_before_it_takes_the_hosts_memory(run_p
         except ds.DevStreamsError as error:
             print(count, error)
     """
-    assert run_python(program).startswith("16 captured calls of copy_blocks have kept 128 MiB")
+    assert run_python(program).startswith("16 captured copies of blocks and nests")
 
 
 def test_more_long_lists_than_there_are_spare_tables_keep_their_indices(put, ds_stream, stalled):

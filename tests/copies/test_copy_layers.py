@@ -64,3 +64,9 @@ def test_blocks_are_converted_by_each_method(put, places, each_method, dim):
         ds.copy(dst, torch.zeros(21, 21, 40)).synchronize()
         run().synchronize()
         assert torch.equal(dst.cpu(), expected), method
+
+
+def test_each_layer_may_overlap_its_own_source(ds_device):
+    layers = [torch.arange(8.0).repeat(256, 1).T.contiguous().to(ds_device) for _ in range(3)]
+    ds.copy_blocks([each[:6] for each in layers], [each[2:] for each in layers], [0], [5]).wait()
+    assert [values(layer[0]) for layer in layers] == [[7]] * 3

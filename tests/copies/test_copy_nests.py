@@ -264,3 +264,33 @@ def test_an_urgent_copy_takes_the_kernel(ds_backend, put, full):
     ds.copy(dst, src, stream=urgent).wait()
     ds.copy([src[:99]], [full(3, 99)], stream=urgent).synchronize()
     assert (values(dst), values(src[:99]), values(src[99:])) == ([1], [3], [1])
+
+
+@pytest.mark.parametrize("moved", ["dst", "src"])
+def test_pinned_memory_may_be_shared_while_a_nest_is_copied(ds_stream, full, moved):
+    host, x = ds.empty_pinned(1024).fill_(5), full(7)
+    stall(ds_stream, 0.05)
+    done = ds.copy(*(([host], [x]) if moved == "dst" else ([x], [host])), stream=ds_stream)
+    host.share_memory_()
+    others = [torch.ones(1024) for _ in range(8)] + [ds.empty_pinned(1024).fill_(1)]
+    done.synchronize()
+    assert values(x) == ([7] if moved == "dst" else [5])
+    assert all(values(each) == [1] for each in others)
+
+
+def test_a_view_of_a_parameter_is_refused_before_anything_moves(ds_device, full):
+    first, weight = full(0), torch.nn.Parameter(torch.zeros(2, 1024, device=ds_device))
+    with pytest.raises(ValueError, match=r"at \[1\]: dst is a leaf"):
+        ds.copy([first, weight[0]], [full(1), full(1)])
+    assert values(first) == [0]
+
+
+def test_a_prepared_copy_follows_a_change_of_dtype(ds_device):
+    dst, src = (
+        torch.zeros(8, dtype=torch.half, device=ds_device),
+        ds.empty_pinned(8).half().fill_(1),
+    )
+    run = ds.prepare_copy([dst], [ds.pin(src.share_memory_())])
+    dst.data = dst.data.view(torch.bfloat16)
+    run().synchronize()
+    assert dst.cpu().tolist() == [1] * 8

@@ -72,6 +72,14 @@ def test_the_indices_are_read_in_stream_order_and_may_be_dropped(caches, index, 
     assert all(each.tolist() == [4, 5] for each in reused)
 
 
+def test_indices_that_the_copying_stream_writes_are_read_after_that(caches, index, put, ds_stream):
+    (whole, dst, src), to, source = caches, index(0), index(4)
+    stall(ds_stream, 0.1)
+    ds.copy(to, put("pinned", torch.tensor([3])), stream=ds_stream)
+    ds.copy_blocks(dst, src, to, source, stream=ds_stream).synchronize()
+    assert blocks(whole) == [0, 0, 0, 0, 5, 0, 0, 0, 0, 0]
+
+
 def test_each_layer_gets_its_blocks(put, index, ds_stream):
     layers = [put("device", torch.arange(4.0).repeat(300, 1).T + 10 * at) for at in range(3)]
     ds.copy_blocks(layers, layers, index(0, -1), index(3, 1), stream=ds_stream).wait()

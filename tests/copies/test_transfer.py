@@ -143,3 +143,23 @@ def test_a_model_runs_on_transferred_layers(ds_device, ds_stream, compiled):
     output.sum().backward()
     torch.testing.assert_close(output.detach().cpu(), expected.detach())
     torch.testing.assert_close(leaf.grad.cpu(), torch.autograd.grad(expected.sum(), x)[0])
+
+
+def test_a_container_is_only_ever_given_tensors(ds_device):
+    class Strict(dict):
+        def __setitem__(self, key, value):
+            super().__setitem__(key, value.detach())
+
+    moved = ds.transfer(Strict(x=torch.ones(2)), ds_device).join()
+    assert (type(moved), moved["x"].tolist()) == (Strict, [1, 1])
+
+
+@pytest.mark.parametrize("grad", [False, True])
+def test_a_snapshot_of_parameters_is_new(ds_device, grad):
+    weight = torch.nn.Parameter(torch.ones(8, device=ds_device))
+    with torch.set_grad_enabled(grad):
+        snapshots = [ds.transfer([weight], place).join()[0] for place in ("cpu", ds_device)]
+    with torch.no_grad():
+        weight.zero_()
+    assert [each.tolist() for each in snapshots] == [[1] * 8] * 2
+    assert grad or snapshots[0].is_pinned() == (ds_device.type != "cpu")

@@ -155,6 +155,30 @@ class TestRegistered:
         assert values(x) == [7]
         assert eventually(lambda: storage() is None)
 
+    def test_a_storage_that_only_starts_in_it_is_not_taken_for_pinned(self, full):
+        array, x = on_pages().numpy(), full(0, 4096)
+        start, whole = ds.pin(torch.from_numpy(array[:1024])), torch.from_numpy(array).fill_(3)
+        with pytest.raises(ValueError, match="overlaps"):
+            ds.pin(whole)
+        ds.copy(x, whole).synchronize()
+        assert values(x) == values(start) == [3]
+
+    def test_shared_memory_that_is_received_again_stays_pinned(self, run_python):
+        program = """
+            import pickle, time, torch, devstreams as ds
+            from multiprocessing.reduction import ForkingPickler
+            sent = torch.ones(4096).share_memory_()
+            messages = [bytes(ForkingPickler.dumps(sent)) for _ in range(4)]
+            del sent
+            for message in messages:
+                received = ds.pin(pickle.loads(message))
+                time.sleep(0.5)
+                print(received.is_pinned())
+                del received
+                time.sleep(0.22)
+        """
+        assert run_python(program).split() == ["True"] * 4
+
     def test_it_is_not_released_during_a_capture(self, capture, full, eventually):
         host, x = ds.pin(on_pages()), full(1)
         storage = weakref.ref(host.untyped_storage())

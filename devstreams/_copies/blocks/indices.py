@@ -12,6 +12,8 @@ import torch
 from numpy.typing import NDArray
 
 from devstreams._core.arguments import describe
+from devstreams._core.containers import memory_in
+from devstreams._core.sentries import sentry_of
 from devstreams.backends.base import Integers
 
 #: A list, a tensor or an array, of integers.
@@ -57,6 +59,8 @@ def without_skipped(dst_index: object, src_index: object) -> tuple[object, objec
     """Where the host is the device, two tensors are device indices, in which -1 skips an entry."""
     if not (isinstance(dst_index, torch.Tensor) and isinstance(src_index, torch.Tensor)):
         return dst_index, src_index
+    for storage in memory_in((dst_index, src_index)):  # Queued work may still be writing them.
+        sentry_of(storage).wait_for_work()
     to, source = _as_array("dst_index", dst_index), _as_array("src_index", src_index)
     check_lengths(to, source)
     if min(to.min(initial=0), source.min(initial=0)) >= 0:

@@ -58,8 +58,8 @@ class Table:
         captured = stream._capturing()
         if captured and Table._captured_bytes >= _MOST_CAPTURED_BYTES:
             raise DevStreamsError(
-                f"captured calls of copy_blocks have kept {Table._captured_bytes >> 20} MiB of "
-                "indices, which is the limit: replay graphs instead of capturing new ones"
+                f"captured copies of blocks and nests have kept {Table._captured_bytes >> 20} MiB "
+                "of indices, which is the limit: replay graphs instead of capturing new ones"
             )
         shares = 2 * count <= _SHORT_ENTRIES and not captured
         table = _open.pop(stream._key, None) if shares else None

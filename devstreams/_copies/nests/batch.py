@@ -6,7 +6,7 @@ import contextlib
 import functools
 import itertools
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import TypeAlias
 
 import numpy as np
@@ -18,6 +18,7 @@ from devstreams._copies.methods import ranges
 from devstreams._copies.methods.runner import Route
 from devstreams._copies.nests import flat
 from devstreams._copies.nests.clashes import check_apart, view_of
+from devstreams._copies.nests.columns import integers, shape_of
 from devstreams._copies.nests.flat import FlatGroup
 from devstreams._copies.nests.pairs import Pairs
 from devstreams._copies.planner import Content
@@ -37,16 +38,6 @@ from devstreams.backends.base import D2H, H2D
 #: Queues a part of a batch, given whether to order it after the current stream.
 _Step: TypeAlias = Callable[[bool], Event]
 
-_shape_of = operator.attrgetter("shape")
-
-
-@contextlib.contextmanager
-def _naming(pairs: Pairs, position: int) -> Iterator[None]:
-    try:
-        yield
-    except (TypeError, ValueError) as error:
-        raise pairs.located(error, position) from None
-
 
 def stream_for(pairs: Pairs, stream: StreamLike | None) -> Stream:
     """The one stream for all pairs: that of the first which is not between two host tensors."""
@@ -55,16 +46,16 @@ def stream_for(pairs: Pairs, stream: StreamLike | None) -> Stream:
     both = enumerate(zip(pairs.dsts, pairs.srcs, strict=True))
     first = next((at for at, (dst, src) in both if not (dst.is_cpu and src.is_cpu)), 0)
     dst, src = pairs.dsts[first], pairs.srcs[first]
-    with _naming(pairs, first):
+    with pairs.naming(first):
         return checks.stream_for(recall(of_views, dst, src), dst, src, stream)
 
 
 def _check_shapes(pairs: Pairs) -> None:
     with contextlib.suppress(RuntimeError):  # A nested tensor has none.
-        if [*map(_shape_of, pairs.dsts)] == [*map(_shape_of, pairs.srcs)]:
+        if all(map(operator.eq, map(shape_of, pairs.dsts), map(shape_of, pairs.srcs))):
             return
     for position, (dst, src) in enumerate(zip(pairs.dsts, pairs.srcs, strict=True)):
-        with _naming(pairs, position):
+        with pairs.naming(position):
             checks.check_dense(dst, src)
             if dst.shape != src.shape:
                 raise ValueError(f"dst has shape {tuple(dst.shape)}, but src {tuple(src.shape)}")
@@ -100,7 +91,7 @@ class Batch:
 
     def _single(self, position: int, stream: Stream) -> tuple[Route, torch.Tensor, torch.Tensor]:
         dst, src = self.pairs.dsts[position], self.pairs.srcs[position]
-        with _naming(self.pairs, position):
+        with self.pairs.naming(position):
             return route_between(dst, src, stream)[1], dst, src
 
     def _other_views(self) -> list[object]:
@@ -144,14 +135,14 @@ class Batch:
 
     def _step(self, stream: Stream, group: FlatGroup, standing: Standing | None) -> _Step:
         def step(ordered: bool) -> Event:
-            memory = group.read if self._fresh and not stream._backend.is_host else group.both
-            if group.ranges.kind == D2H and not (group.packed or self._fresh or standing):
+            if group.ranges.kind == D2H and not standing:
                 for storage in group.written:
                     sentry_of(storage).written = True
-            work = functools.partial(_move, stream._shared, group)
+            move = _following(group) if stream._backend.is_host else _move
+            work = functools.partial(move, stream._shared, group)
             done = submit(
                 stream, "copy", work, group.srcs, group.dsts,
-                ordered=ordered, with_event=True, memory=memory, standing=standing,
+                ordered=ordered, with_event=True, memory=group.memory, standing=standing,
             )  # fmt: skip
             assert done is not None
             return done
@@ -163,6 +154,19 @@ def _is_pageable(route: Route, src: torch.Tensor) -> bool:
     """Whether the source is, or is empty. A copy of pinned memory can block too."""
     plain = route.plan.kind == H2D and route.plan.content is Content.BYTES
     return not src.numel() or (plain and route.blocking and not route.backend.is_pinned(src))
+
+
+def _following(group: FlatGroup) -> Callable[[Stream, FlatGroup], None]:
+    """The host's work runs later, and by then a storage may have been given other memory."""
+    storages = [*map(torch.Tensor.untyped_storage, group.dsts + group.srcs)]
+    bases = integers(map(torch.UntypedStorage.data_ptr, storages))
+
+    def move(stream: Stream, group: FlatGroup) -> None:
+        to, source = (integers(map(torch.UntypedStorage.data_ptr, storages)) - bases).reshape(2, -1)
+        kind, dsts, srcs, sizes = group.ranges
+        ranges.send(stream, ranges.Ranges(kind, dsts + to, srcs + source, sizes))
+
+    return move
 
 
 def _move(stream: Stream, group: FlatGroup) -> None:

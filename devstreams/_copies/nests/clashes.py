@@ -12,8 +12,11 @@ from devstreams._core.strides import Footprint, first_clash
 from devstreams.backends.base import Integers
 
 
-def check_apart(pairs: Pairs, starts: Integers, ends: Integers) -> None:
-    """`starts` and `ends` bound each destination and then each source, or are 0 for no memory."""
+def check_apart(pairs: Pairs, starts: Integers, ends: Integers, *, paged: bool = False) -> None:
+    """`starts` and `ends` bound each destination and then each source, or are 0 for no memory.
+
+    The two sides of a pair of `paged` caches may overlap, which the caller has checked by blocks.
+    """
     count = len(pairs.dsts)
     order = np.argsort(starts)[np.count_nonzero(starts == 0) :]
     # A cluster is a run of spans in which each begins before some earlier one ends.
@@ -23,7 +26,7 @@ def check_apart(pairs: Pairs, starts: Integers, ends: Integers) -> None:
     edges = np.flatnonzero(np.diff(inside, prepend=False, append=False)).reshape(-1, 2)
     for first, last in edges.tolist():
         members = sorted(order[first : last + 1].tolist())
-        if members[0] < count:
+        if members[0] < count and not (paged and members == [members[0], members[0] + count]):
             _check_cluster(pairs, members)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 import collections
+import contextlib
 import itertools
 import reprlib
 from collections.abc import Iterator, Mapping, Sequence, Set
@@ -14,6 +15,7 @@ import torch
 from devstreams._copies.wrappers import inner_pairs
 from devstreams._core import containers
 from devstreams._core.containers import PLAIN, SCALARS
+from devstreams._core.private import view_base
 
 #: A tensor, or containers of tensors at any depth: a list, a state dict, a dataclass.
 Nest: TypeAlias = Any
@@ -59,6 +61,14 @@ class Pairs:
         """The same error, with the path of the pair that it is about."""
         return type(error)(f"at {self.where(position)}: {error}")
 
+    @contextlib.contextmanager
+    def naming(self, position: int) -> Iterator[None]:
+        """A context in which refusals are `located`."""
+        try:
+            yield
+        except (TypeError, ValueError) as error:
+            raise self.located(error, position) from None
+
     def check_writable(self) -> None:
         """Refuses what `copy_` would, which is by then too late for the other pairs."""
         dsts = self.dsts
@@ -66,8 +76,10 @@ class Pairs:
             refusal = ValueError("dst can be written only in inference mode")
             raise self.located(refusal, [dst.is_inference() for dst in dsts].index(True))
         for position, dst in enumerate(dsts if torch.is_grad_enabled() else ()):
-            if dst.requires_grad and dst.is_leaf:
-                refusal = ValueError("dst is a leaf that requires grad: copy under torch.no_grad()")
+            if dst.requires_grad and (dst.is_leaf or getattr(view_base(dst), "is_leaf", False)):
+                refusal = ValueError(
+                    "dst is a leaf that requires grad, or a view of one: copy under torch.no_grad()"
+                )
                 raise self.located(refusal, position)
 
     def _add(self, dst: Any, src: Any, path: _Path) -> None:

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import operator
-
 import torch
 
 from devstreams._copies.nests.batch import Batch, stream_for
-from devstreams._copies.nests.flat import nbytes_of
+from devstreams._copies.nests.columns import requires_grad
 from devstreams._copies.nests.pairs import Nest, Pairs
 from devstreams._core import private, replays
 from devstreams._core.eager import eager
@@ -17,8 +15,6 @@ from devstreams._core.standing import Standing
 from devstreams._core.stream import Stream, StreamLike
 from devstreams.backends.base import Key
 
-_requires_grad = operator.attrgetter("requires_grad")
-_ASKED = torch.Tensor.data_ptr, nbytes_of, torch.Tensor.is_contiguous
 # A loop that makes a stream for each run goes through this many.
 _MOST_STREAMS = 32
 
@@ -30,21 +26,24 @@ class _Plan:
         self.batch, self._device = Batch(pairs, stream), stream.device
         groups = self.batch.groups
         self._tensors = [tensor for group in groups for tensor in group.dsts + group.srcs]
-        self._storages = [storage for group in groups for storage in group.both]
+        self._storages = [*{*map(torch.Tensor.untyped_storage, self._tensors)}]
+        self._requires_grad = any(map(requires_grad, self._tensors))
+        self._unchanged = private.unchanged(self._tensors)
         self._state = self._read_state()
         # None for a stream that has run it once. Memory that is replaced each time never stands.
         self._standing: dict[Key, list[Standing] | None] = {}
 
     def _read_state(self) -> object:
-        tracked = torch.is_grad_enabled() and any(map(_requires_grad, self._tensors))
+        tracked = self._requires_grad and torch.is_grad_enabled()
         modes = torch.is_inference_mode_enabled(), private.dual_level(), private.in_transform()
-        columns = [[*map(ask, self._tensors)] for ask in _ASKED]
+        addresses = [*map(torch.Tensor.data_ptr, self._tensors)]
         sizes = [*map(torch.UntypedStorage.nbytes, self._storages)]
-        return tracked, modes, Sentry.resizes, columns, sizes
+        return tracked, modes, Sentry.resizes, addresses, sizes
 
     def holds_for(self, stream: Stream) -> bool:
         return (
             stream.device == self._device
+            and self._unchanged()
             and self._read_state() == self._state
             and self.batch.others_are_unchanged(stream)
         )
@@ -57,7 +56,7 @@ class _Plan:
             if len(known) < _MOST_STREAMS:
                 known[key] = None
             return None
-        known[key] = known[key] or [Standing(stream, group.both) for group in self.batch.groups]
+        known[key] = known[key] or [Standing(stream, group.memory) for group in self.batch.groups]
         return known[key]
 
 
