@@ -94,7 +94,7 @@ class NpuBackend(Backend[NpuStream]):
 
     def on_device(self, index: int, call: Callable[..., T], *arguments: object) -> T:
         """`call(*arguments)`, with a device current."""
-        if vendor.native.chosen_device() == index:
+        if vendor.native.chosen_device() == index and not self.orphans:
             return call(*arguments)
         with DeviceGuard(self, index):
             self.orphans.clear()

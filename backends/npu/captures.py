@@ -8,7 +8,7 @@ from ctypes import byref, c_int
 from typing import TYPE_CHECKING, Any
 
 from devstreams import DeviceGuard
-from devstreams.backends.base import Prototype
+from devstreams.backends.base import Key, Prototype
 from devstreams.backends.npu import vendor
 from devstreams.backends.npu.api import API
 
@@ -65,13 +65,20 @@ class Captures:
             self._last_seen = None
         backend = self._backend
         key = backend.on_device(index, backend.get_stream, index)
-        if key[0] and (current := backend.streams.get(key)) and self.has_joined(current):
+        current = (backend.streams.get(key) or self._adopt(key)) if key[0] else None
+        if current and self.has_joined(current):
             return True
         # Where `torch.npu.graph` captures unless it is given a stream.
         origin = vendor.npu.graph.default_capture_stream
         return origin is not None and self.has_joined(
             backend.stream_for((origin.stream_id, origin.device_index, origin.device_type))
         )
+
+    def _adopt(self, key: Key) -> NpuStream | None:
+        try:
+            return self._backend.stream_for(key)
+        except ValueError:  # An external stream, which this torch_npu cannot capture on.
+            return None
 
     @contextlib.contextmanager
     def relaxed(self) -> Iterator[None]:

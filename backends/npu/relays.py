@@ -41,11 +41,17 @@ class Relay:
         """Makes `waiter` follow what `wait` makes a stream of this device follow, if it can."""
         if (stream := self.stream) is None:
             return False
+        wait(stream)
+        return self.connect(waiter, stream)
+
+    def connect(self, waiter: NpuStream, stream: NpuStream) -> bool:
+        """Makes `waiter` follow the work on a stream of this device, if it can."""
+        if self.stream is None:
+            return False
         try:
             event = self._events.pop()
         except IndexError:
             event = self._new_event()
-        wait(stream)
         stream._record_foreign(event)
         stream._queue.check()  # torch_npu would wait for ever for a record that it has dropped.
         self._backend.on_device(waiter._index, event.wait, waiter)

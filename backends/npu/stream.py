@@ -204,7 +204,11 @@ class NpuStream(Stream, vendor.VendorStream):  # type: ignore[misc]
 
     def _follow(self, other: NpuStream) -> None:
         if other._index != self._index:
-            return self._wait(other._mark())
+            if self._capturing() or other._capturing():
+                raise DevStreamsError(_ACROSS_CAPTURE.format(self))
+            if not self._backend.relay(other._index).connect(self, other):
+                other._drain()
+            return
         try:
             event = other._spare_events.pop()
         except IndexError:

@@ -94,3 +94,14 @@ def test_an_interprocess_event_is_refused_in_a_capture(interprocess, capture, fu
         x.add_(1)
     graph.replay()
     assert x.cpu().unique().tolist() == [2]
+
+
+def test_a_wait_for_a_stream_is_not_held_up_by_another(ds_backend):
+    if ds_backend.device_count() < 2 or not has_graphs():
+        pytest.skip("needs two devices, and interprocess events")
+    slow, quick, first, second = ds.Stream(0), ds.Stream(0), ds.Stream(1), ds.Stream(1)
+    stall(slow, 1)
+    first.wait_stream(slow)
+    second.wait_stream(quick)
+    second.synchronize()
+    assert not first.query()

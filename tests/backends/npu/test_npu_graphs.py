@@ -166,3 +166,25 @@ def test_a_chip_without_graphs_does_everything_else(run_python):
     """
     report = run_python(program, CANN_SIM_NO_GRAPHS="1").splitlines()
     assert report == [f"{[2.0] * 4} False", f"{[1.0] * 4}"]
+
+
+@pytest.mark.usefixtures("graphs")
+def test_a_generic_event_joins_a_capture_on_a_stream_that_we_never_saw(run_python):
+    program = """
+        import torch, devstreams as ds
+        from runtimes.cann.controls import lagging_task_queue
+        x, side, graph = torch.ones(1024, device="npu"), ds.Stream(), torch.npu.NPUGraph()
+        with lagging_task_queue(0.002), torch.npu.graph(graph, stream=torch.npu.Stream()):
+            there, back = torch.Event("npu"), torch.Event("npu")
+            there.record()
+            side.wait_event(there)
+            with side:
+                y = (x + 41) * 2
+            side.record_event(back).wait()
+        with side:
+            unrelated = torch.zeros(1024, device="npu")
+        side.synchronize()
+        graph.replay()
+        print(y[0].item(), unrelated[0].item())
+    """
+    assert run_python(program) == "84.0 0.0"

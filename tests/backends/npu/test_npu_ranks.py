@@ -62,3 +62,19 @@ def test_no_thread_opens_the_first_device(ds_backend, run_python):
     if ds_backend.device_count() < 2:
         pytest.skip("needs two devices")
     assert int(run_python(PROGRAM)) > 0
+
+
+def test_events_that_a_worker_drops_are_freed(ds_backend, run_python):
+    if ds_backend.device_count() < 2:
+        pytest.skip("needs two devices")
+    program = """
+        import gc, threading, torch, devstreams as ds
+        torch.npu.set_device(1)
+        side = ds.Stream()
+        events = [side.record_event(ds.Event()) for _ in range(100)]
+        worker = threading.Thread(target=events.clear)
+        worker.start(), worker.join()
+        side.record_event().synchronize()
+        print(sum(type(each) is side.backend.event_class for each in gc.get_objects()))
+    """
+    assert int(run_python(program)) < 10
