@@ -87,7 +87,7 @@ class Transfer(Branch[T]):
             if type(item) in containers.PLAIN
             and item.layout is torch.strided
             and not (item.is_nested or item.is_quantized or (tracked and item.requires_grad))
-            and (reads_devices or item.is_cpu)
+            and (reads_devices or item.is_cpu or item.is_meta)
         ]
 
     def _move(self, item: Any) -> Any:
@@ -131,7 +131,8 @@ def transfer(value: T, device: DeviceLike, *, stream: StreamLike | None = None) 
     if stream is not None:
         target = as_stream(stream, None if backend.is_host else there)
     elif backend.is_host:
-        away = (leaf.device for leaf in containers.tensors_in(value) if not leaf.is_cpu)
+        leaves = containers.tensors_in(value)
+        away = (leaf.device for leaf in leaves if not (leaf.is_cpu or leaf.is_meta))
         target = current_stream(next(away, there))
     else:
         target = backend.current(index)
