@@ -13,10 +13,10 @@ import devstreams as ds
 KIB, MIB = 1 << 10, 1 << 20
 
 
-def milliseconds(calls, rounds=7):
+def milliseconds(calls, rounds=7, warm_up=2):
     """The median time of each call until the device is done. They take turns."""
     times = {name: [] for name in calls}
-    for _ in range(rounds + 2):
+    for _ in range(rounds + warm_up):
         for name, call in calls.items():
             torch.cuda.synchronize()
             start = time.perf_counter()
@@ -24,13 +24,13 @@ def milliseconds(calls, rounds=7):
             torch.cuda.synchronize()
             times[name].append((time.perf_counter() - start) * 1e3)
             del result
-    return {name: statistics.median(each[2:]) for name, each in times.items()}
+    return {name: statistics.median(each[warm_up:]) for name, each in times.items()}
 
 
 def report(case, times):
     *ours, (peer, theirs) = times.items()
     shown = ", ".join(f"{name} {time:.2f} ms ({theirs / time:.2f}x)" for name, time in ours)
-    print(f"{case:34}{shown}; {peer} {theirs:.2f} ms", flush=True)
+    print(f"{case:38}{shown}; {peer} {theirs:.2f} ms", flush=True)
 
 
 def many(label, sizes):
@@ -57,15 +57,15 @@ def many(label, sizes):
 
 
 def large():
-    host, device = (
-        ds.empty_pinned(100, 3 * MIB, dtype=torch.uint8),
-        torch.empty(100, 3 * MIB, dtype=torch.uint8, device="cuda"),
-    )
-    calls = {
-        "copy": partial(ds.copy, device.unbind(), host.unbind()),
-        "the link": lambda: device.copy_(host, non_blocking=True),
-    }
-    report("100 x 3 MiB, pinned up", milliseconds(calls))
+    for count, size in ((100, 3), (70, 30)):
+        host = ds.empty_pinned(count, size * MIB, dtype=torch.uint8)
+        device = torch.empty_like(host, device="cuda")
+        calls = {
+            "copy": partial(ds.copy, device.unbind(), host.unbind()),
+            "prepared": ds.prepare_copy(device.unbind(), host.unbind()),
+            "the link": partial(device.copy_, host, non_blocking=True),
+        }
+        report(f"{count} x {size} MiB, pinned up", milliseconds(calls))
 
 
 def layers():
@@ -109,6 +109,7 @@ def converted():
 def checkpoint():
     from safetensors.torch import load_file, save_file
 
+    torch.ones(1, device="cuda")
     rows = [1, 1024, 1024, 4096, 14336] * 8
     weights = {
         str(at): torch.ones(count, 4096, dtype=torch.bfloat16) for at, count in enumerate(rows)
@@ -119,6 +120,8 @@ def checkpoint():
             "transfer": lambda: ds.transfer(load_file(path), "cuda").join(),
             "load_file": lambda: load_file(path, device="cuda"),
         }
+        first = milliseconds(calls, 1, warm_up=0)
+        report("A file, on the first call", first)
         report(f"A file of {os.path.getsize(path) / 1e9:.1f} GB", milliseconds(calls, 3))
 
 
@@ -127,6 +130,7 @@ def pinning(nbytes=int(4.3 * 1024) * MIB):
         with open("/proc/self/statm") as file:
             return int(file.read().split()[1]) * os.sysconf("SC_PAGESIZE")
 
+    time.sleep(1)  # Earlier buffers go back to the system.
     ordinary = torch.ones(nbytes, dtype=torch.uint8)
     calls = {
         "empty_pinned": lambda: ds.empty_pinned(nbytes, dtype=torch.uint8),
@@ -180,6 +184,8 @@ def one_thread():
 
 if __name__ == "__main__":
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}\n")
+    checkpoint()  # Before anything has pinned the staging buffers.
+    many("3 x 4 KiB", [4 * KIB] * 3)
     many("2,000 x 4 KiB", [4 * KIB] * 2000)
     many("2,000 x 64 KiB", [64 * KIB] * 2000)
     generator = torch.Generator().manual_seed(0)
@@ -187,5 +193,5 @@ if __name__ == "__main__":
         "700 of 10 B to 500 KB",
         (10 * 50_000 ** torch.rand(700, generator=generator)).long().tolist(),
     )
-    for part in (large, layers, converted, checkpoint, urgent, pinning, one_thread):
+    for part in (large, layers, converted, urgent, pinning, one_thread):
         part()

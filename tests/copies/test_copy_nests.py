@@ -255,6 +255,20 @@ def test_work_grows_with_the_count(ds_device):
     assert calls(20_000) < 11 * calls(2_000)
 
 
+def test_the_timeline_has_nests_layers_and_transfers(ds_device, ds_stream, put, full):
+    dsts, srcs = [full(0) for _ in range(10)], [put("pinned", torch.ones(1024)) for _ in range(10)]
+    calls = {
+        "copy": lambda: ds.copy(dsts, srcs, stream=ds_stream),
+        "copy_blocks": lambda: ds.copy_blocks(dsts, srcs, [1], [2], stream=ds_stream),
+        "transfer": lambda: ds.transfer(srcs, ds_device, stream=ds_stream).join(),
+    }
+    for name, call in calls.items():
+        with ds.timeline() as timeline:
+            call()
+            ds_stream.synchronize()
+        assert name.replace("transfer", "copy") in {span.name for span in timeline.spans}
+
+
 def test_an_urgent_copy_takes_the_kernel(ds_backend, put, full):
     if ds_backend.name != "cuda":
         pytest.skip("it needs the kernel")
@@ -266,11 +280,13 @@ def test_an_urgent_copy_takes_the_kernel(ds_backend, put, full):
     assert (values(dst), values(src[:99]), values(src[99:])) == ([1], [3], [1])
 
 
+@pytest.mark.ds_no_race_check("sharing reads the memory that the download writes")
 @pytest.mark.parametrize("moved", ["dst", "src"])
 def test_pinned_memory_may_be_shared_while_a_nest_is_copied(ds_stream, full, moved):
     host, x = ds.empty_pinned(1024).fill_(5), full(7)
+    nests = host.chunk(8), x.chunk(8)
     stall(ds_stream, 0.05)
-    done = ds.copy(*(([host], [x]) if moved == "dst" else ([x], [host])), stream=ds_stream)
+    done = ds.copy(*(nests if moved == "dst" else nests[::-1]), stream=ds_stream)
     host.share_memory_()
     others = [torch.ones(1024) for _ in range(8)] + [ds.empty_pinned(1024).fill_(1)]
     done.synchronize()

@@ -49,7 +49,10 @@ KINDS = {
 @pytest.mark.parametrize("kind", KINDS)
 def test_memory_is_pinned_where_it_lies(ds_backend, ds_stream, full, tmp_path, kind):
     host, x = KINDS[kind](tmp_path), full(3, 4096)
-    address, nest = host.data_ptr(), {"a": [host[5:], x], "b": torch.empty(0), "c": 1}
+    address, nest = (
+        host.data_ptr(),
+        {"a": [host[5:], None if x.is_cpu else x], "b": torch.empty(0), "c": 1},
+    )
     assert ds.pin(nest) is nest
     assert ds.pin(host) is host
     assert host.data_ptr() == address

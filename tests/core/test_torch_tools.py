@@ -10,6 +10,7 @@ import devstreams as ds
 from devstreams.testing import stall
 
 
+@pytest.mark.ds_no_race_check("under the checker each operator has two rows")
 def test_the_profiler_has_a_row_for_each_call(ds_stream, full):
     source, host = full(1), ds.empty_pinned(1024)
     ds.copy(host, source).synchronize()

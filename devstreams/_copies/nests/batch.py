@@ -6,7 +6,7 @@ import contextlib
 import functools
 import itertools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 import numpy as np
@@ -38,6 +38,9 @@ from devstreams.backends.base import D2H, H2D
 #: Queues a part of a batch, given whether to order it after the current stream.
 _Step: TypeAlias = Callable[[bool], Event]
 
+# Up to this many pairs are copied singly sooner than they are sorted into groups.
+_FEW = 4
+
 
 def stream_for(pairs: Pairs, stream: StreamLike | None) -> Stream:
     """The one stream for all pairs: that of the first which is not between two host tensors."""
@@ -65,23 +68,32 @@ class Batch:
     """Flat pairs go together in `groups`, and each of the others as a single copy would.
 
     With `fresh`, the destinations are new. On a device they are the stream's own, and on the host
-    the caller keeps them until the work is done.
+    the caller keeps them until the work is done. One that is `reused` can afford any planning.
     """
 
-    def __init__(self, pairs: Pairs, stream: Stream, *, fresh: bool = False) -> None:
+    def __init__(
+        self, pairs: Pairs, stream: Stream, *, fresh: bool = False, reused: bool = False
+    ) -> None:
         self.pairs, self._fresh, count = pairs, fresh, len(pairs.dsts)
         if not fresh:
             _check_shapes(pairs)
             pairs.check_writable()
-        self.groups = [*flat.groups(pairs.dsts, pairs.srcs, stream, fresh)] if count else []
-        starts, ends = spans = np.zeros((2, 2, count), np.int64)
+        together = count > (0 if reused else _FEW)
+        self.groups = [*flat.groups(pairs.dsts, pairs.srcs, stream, fresh)] if together else []
+        self._others: Sequence[int] = range(count)
+        if self.groups:
+            grouped = np.concatenate([group.positions for group in self.groups])
+            self._others = np.delete(np.arange(count), grouped).tolist()
+        self.singles = [self._single(position, stream) for position in self._others]
+        self._their_views = self._other_views() if reused else None
+        if not fresh and (self.groups or count > 1):
+            self._check_apart()
+
+    def _check_apart(self) -> None:
+        pairs = self.pairs
+        starts, ends = spans = np.zeros((2, 2, len(pairs.dsts)), np.int64)
         for (_, *addresses, sizes), _, positions, *_ in self.groups:
             starts[:, positions], ends[:, positions] = addresses, addresses + sizes
-        self._others: list[int] = np.flatnonzero(starts[0] == 0).tolist()
-        self.singles = [self._single(position, stream) for position in self._others]
-        self._their_views = self._other_views()
-        if fresh:
-            return
         for position, (side, tensors) in itertools.product(
             self._others, enumerate((pairs.dsts, pairs.srcs))
         ):

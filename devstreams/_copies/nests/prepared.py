@@ -23,7 +23,7 @@ class _Plan:
     """A batch, and what must stay as it is for that to be right."""
 
     def __init__(self, pairs: Pairs, stream: Stream) -> None:
-        self.batch, self._device = Batch(pairs, stream), stream.device
+        self.batch, self._device = Batch(pairs, stream, reused=True), stream.device
         groups = self.batch.groups
         self._tensors = [tensor for group in groups for tensor in group.dsts + group.srcs]
         self._storages = [*{*map(torch.Tensor.untyped_storage, self._tensors)}]

@@ -47,6 +47,7 @@ class CallObserver(Observer[Stream]):
         with self._checker:
             allocation = self._checker.heap.find(storage)
             if allocation is not None and allocation.role is not Role.HOST:
+                self._checker.give_to_accelerator(allocation)
                 allocation.role = Role.PINNED
 
     def _site(self) -> Site:
