@@ -104,6 +104,9 @@ def test_bad_input_is_refused(ds_device):
 
 
 def test_await_gives_the_result_once_it_is_there(ds_device, ds_stream, full):
+    def negate(x):
+        return -x, ds.current_stream().record_event()
+
     async def main():
         ticks, x = 0, full(2)
         stall(ds_stream, 0.1)
@@ -114,8 +117,8 @@ def test_await_gives_the_result_once_it_is_there(ds_device, ds_stream, full):
         assert ticks > 5
         assert values(download.result()["x"]) == [2]
         for stream in (ds_stream, None):
-            result = await ds.fork(stream, late(torch.neg, 0.05), x)
-            assert (stream or ds.current_stream()).query()
+            result, end = await ds.fork(stream, late(negate, 0.05), x)
+            assert end.query()
             assert values(result) == [-2]
 
     asyncio.run(main())

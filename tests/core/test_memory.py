@@ -120,8 +120,12 @@ def test_rounds_of_streams_forks_events_and_copies_grow_nothing(ds_backend, full
         gc.collect()
         return sys.getallocatedblocks(), threading.active_count()
 
-    blocks, threads = rounds(200)
-    later_blocks, later_threads = rounds(2000)
+    # Earlier tests may leave thousands of events for reuse, and each grows once. A leak goes on.
+    later_blocks, threads = rounds(200)
+    for _ in range(8):
+        blocks, (later_blocks, later_threads) = later_blocks, rounds(2000)
+        if later_blocks - blocks < 1000:
+            break
     assert later_blocks - blocks < 1000
     assert later_threads <= threads + 32  # A dropped CPU stream's thread ends after a while.
 

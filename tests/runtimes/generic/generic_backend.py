@@ -18,6 +18,11 @@ class GenericStream(ds.Stream, torch.npu.Stream):
     def _read_handle(self):
         return self.npu_stream
 
+    def _wait(self, event):
+        if event.device.index != self.device_index:  # CANN may skip a wait for another device.
+            torch.Event.synchronize(event)
+        super()._wait(event)
+
     def _stall(self, seconds):
         handle, sleep = ctypes.c_void_p(self.npu_stream), ctypes.CDLL(None).usleep
         with self.backend.selected(self.pack()):
