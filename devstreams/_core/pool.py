@@ -23,6 +23,8 @@ _ROTATION = 32
 # However many streams are alive, this many free queues take turns.
 _LEAST_FREE = 16
 _RECLAIM_SECONDS = 0.5
+# A collection in a large process can outlast that. None ends while a finalizer of its own waits.
+_COLLECTION_SECONDS = 10
 
 
 class Shelf(collections.deque[StreamPrimitives]):
@@ -78,13 +80,21 @@ def lease(backend: Backend, index: int, priority: int, options: dict[str, Any]) 
 
 def _reclaim(backend: Backend, index: int, shelf: Shelf) -> StreamPrimitives | None:
     """At the backend's limit any free queue will do, and those in dead cycles are worth a wait."""
-    deadline = time.perf_counter() + _RECLAIM_SECONDS
-    while (stream := _reuse(backend, index, shelf)) is None and time.perf_counter() < deadline:
+    start, before = time.perf_counter(), _full_collections()
+    while (stream := _reuse(backend, index, shelf)) is None:
+        # A collection that was under way at the start may have missed the latest cycles.
+        patience = _RECLAIM_SECONDS if _full_collections() > before + 1 else _COLLECTION_SECONDS
+        if time.perf_counter() - start > patience:
+            break
         scopes.release_unselected(backend.current(index))
         gc.collect()  # Repeated, because it does nothing while another thread is collecting.
         if not shelf:
             time.sleep(_RECLAIM_SECONDS / 100)
-    return stream or _reuse(backend, index, shelf)
+    return stream
+
+
+def _full_collections() -> int:
+    return int(gc.get_stats()[-1]["collections"])
 
 
 def _reuse(backend: Backend, index: int, shelf: Shelf) -> StreamPrimitives | None:

@@ -256,3 +256,31 @@ def test_a_dropped_branch_leaves_a_failure_to_the_next_wait():
     assert work.waits == 1
     with pytest.raises(ds.DevStreamsError, match="resized"):
         origin.synchronize()
+
+
+def test_streams_in_dead_cycles_are_found_behind_another_threads_slow_collection(ds_backend):
+    if ds_backend.max_streams is None:
+        pytest.skip("the backend never runs out of streams")
+    collecting, cycle = threading.Event(), []
+
+    class Slow:
+        def __del__(self):
+            collecting.set()
+            time.sleep(1.5)
+
+    def collect():
+        slow = Slow()
+        slow.itself = slow
+        del slow
+        gc.collect()
+
+    with contextlib.suppress(ds.DevStreamsError):
+        while True:
+            cycle.append(ds.Stream())
+    taken = {stream.pack() for stream in cycle}
+    (collector := threading.Thread(target=collect)).start()
+    assert collecting.wait(30)
+    cycle.append(cycle)
+    del cycle
+    assert ds.Stream().pack() in taken
+    collector.join()
