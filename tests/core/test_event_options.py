@@ -174,7 +174,7 @@ def test_a_cancelled_await_keeps_nothing(ds_stream, eventually):
             await asyncio.wait_for(event, 0.01)
         return weakref.ref(asyncio.get_running_loop())
 
-    stall(ds_stream, 1.5)
+    stall(ds_stream, 5)  # A collection can take a second in a large process.
     loop = asyncio.run(give_up())
     assert eventually(lambda: gc.collect() is not None and loop() is None)
     assert not ds_stream.query()
