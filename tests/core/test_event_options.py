@@ -166,7 +166,7 @@ def test_a_callback_can_be_withdrawn(ds_stream, eventually):
     assert (withdrawn, event.remove_done_callback(kept.append), event.done()) == ([], 0, True)
 
 
-def test_a_cancelled_await_keeps_nothing(ds_stream, eventually):
+def test_a_cancelled_await_keeps_nothing(ds_stream, eventually, request):
     async def give_up():
         event = ds.Event()
         event.record(ds_stream)
@@ -174,7 +174,9 @@ def test_a_cancelled_await_keeps_nothing(ds_stream, eventually):
             await asyncio.wait_for(event, 0.01)
         return weakref.ref(asyncio.get_running_loop())
 
-    stall(ds_stream, 5)  # A collection can take a second in a large process.
+    gc.freeze()  # A collection of a large process can outlast the stall.
+    request.addfinalizer(gc.unfreeze)
+    stall(ds_stream, 3)
     loop = asyncio.run(give_up())
     assert eventually(lambda: gc.collect() is not None and loop() is None)
     assert not ds_stream.query()
