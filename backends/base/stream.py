@@ -127,6 +127,10 @@ class StreamPrimitives(torch.Stream):
         self._wait(event)
         other._spare_events.append(event)
 
+    def _loses_gradients(self, other: Any) -> str | None:
+        """Why autograd's own waits between this stream and `other` do not hold, if they do not."""
+        return None
+
     def _stall(self, seconds: float) -> None:
         """Queues work that takes at least this long, for `testing.stall`."""
         raise NotImplementedError(f"the {self._backend.name} backend cannot stall a stream")

@@ -97,8 +97,22 @@ class NpuBackend(Backend[NpuStream]):
         if vendor.native.chosen_device() == index and not self.orphans:
             return call(*arguments)
         with DeviceGuard(self, index):
-            self.orphans.clear()
+            self._destroy_orphans()
             return call(*arguments)
+
+    def may_destroy_events(self) -> bool:
+        """Whether this thread may destroy one now. Otherwise it joins the `orphans`.
+
+        torch_npu opens the thread's device for that. And if the current stream is a sync-launch
+        one, the destruction overtakes the event's records and waits in the task queue.
+        """
+        return self.has_opened_device() and not self.is_sync_launch(self.get_stream(-1))
+
+    def _destroy_orphans(self) -> None:
+        orphans, self.orphans = self.orphans, []
+        if orphans and not self.may_destroy_events():
+            for queue in {event._stream._queue for event in orphans if event._stream is not None}:
+                queue.flush()
 
     def current(self, index: int) -> NpuStream:
         return super().current(-1) if index < 0 else self.on_device(index, super().current, index)
@@ -131,6 +145,10 @@ class NpuBackend(Backend[NpuStream]):
     def sync_launch_keys(self, index: int) -> list[Key]:
         """The streams whose work skips the task queue."""
         return self.pool_keys(index, 0, is_sync_launch=1)
+
+    def is_sync_launch(self, key: Key) -> bool:
+        stream_id, index, _ = key
+        return bool(stream_id) and key in self.sync_launch_keys(index)
 
     def own_keys(self, index: int) -> Iterator[Key]:
         yield self.default_key(index)  # First, since looking into a pool creates its streams.

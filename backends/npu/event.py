@@ -42,8 +42,7 @@ class NpuEvent(Event):
 
     @eager
     def __del__(self, exiting: Callable[[], bool] = sys.is_finalizing) -> None:
-        # torch_npu opens the thread's device to destroy an event.
-        if not exiting() and hasattr(self, "_backend") and not self._backend.has_opened_device():
+        if not exiting() and hasattr(self, "_backend") and not self._backend.may_destroy_events():
             self._backend.orphans.append(self)
 
     @property

@@ -131,7 +131,7 @@ class NpuStream(Stream, vendor.VendorStream):  # type: ignore[misc]
         backend, index = self._backend, self.device_index
         backend.opened.add(index)
         self._index: int = index
-        self._sync_launch = bool(self.stream_id) and self._key in backend.sync_launch_keys(index)
+        self._sync_launch = backend.is_sync_launch(self._key)
         # Whether its calls are out of order with those of the device's other streams.
         self._is_apart = self._sync_launch or backend.has_queue_per_stream
         self._queue: TaskQueue
@@ -162,6 +162,15 @@ class NpuStream(Stream, vendor.VendorStream):  # type: ignore[misc]
     def _idle_within(self, timeout: float) -> bool:
         # Asking waits for the task queue, which has no timeout.
         return timeout < _ROUND_TRIP_SECONDS and self._idle()
+
+    def _loses_gradients(self, other: NpuStream) -> str | None:
+        if self._sync_launch == other._sync_launch or not vendor.has_task_queue():
+            return None
+        return (
+            f"gradients cannot pass between {self!r} and {other!r}, since only one of them is a "
+            "sync-launch stream and autograd's waits would overtake torch_npu's task queue: "
+            "use an ordinary stream"
+        )
 
     def _stall(self, seconds: float) -> None:
         # The C library's function, because one in Python would need the GIL.

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from devstreams._copies import checks, peers, planner
+from devstreams._copies import checks, gradients, peers, planner
 from devstreams._copies.geometry import Geometry, Side, of_layout, of_views
 from devstreams._copies.methods.runner import Route
 from devstreams._copies.planner import Content, Reach
@@ -170,6 +170,8 @@ def queue(
         ordered=ordered, with_event=True, inline=route.tracked, touched=touched,
     )  # fmt: skip
     assert done is not None
+    if ordered and route.tracked:
+        gradients.refuse_if_unordered(stream, dst)
     return done
 
 

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
+from devstreams._copies import gradients
 from devstreams._copies.methods.operators import selected
 from devstreams._copies.nests.batch import Batch
 from devstreams._copies.nests.clashes import view_of
@@ -94,11 +95,20 @@ class Transfer(Branch[T]):
         """Anything but a plain tensor moves itself, on the current stream."""
         if isinstance(item, _BUFFERS):
             return copying.copy(item) if self._refilled else item
+        if self._changes_devices(item):
+            return gradients.sent(self._side._backend, item, self._device, queued=False)
         if isinstance(item, torch.Tensor):
             return item.to(self._device, copy=self._refilled or self._anew)
         result = item.to(self._device) if _moves_itself(item) else item
         self.shares_with_source |= self._refilled and _shares(result, item)
         return result
+
+    def _changes_devices(self, item: Any) -> bool:
+        """Whether it is a plain tensor on another of the backend's devices, with no direct way."""
+        if type(item) not in containers.PLAIN or item.layout is not torch.strided or item.is_nested:
+            return False
+        across = item.device.type == self._device.type != "cpu" and item.device != self._device
+        return across and not self._side._backend.copy_engine.limits.peers
 
     def _join(self, stream: Stream, target: Stream, *others: Stream) -> None:
         if self._to_host:

@@ -16,6 +16,7 @@ import torch
 
 from devstreams._core import containers, private
 from devstreams._core.eager import eager
+from devstreams._core.errors import DevStreamsError
 from devstreams._core.finalizers import finalize
 from devstreams._core.lifetime import lend
 from devstreams._core.sentries import Sentry, catch_up
@@ -96,6 +97,8 @@ class Rejoin:
         node.metadata[_KEY][0] = self._origin
 
     def _before(self) -> None:
+        if reason := self._side._loses_gradients(self._origin):
+            raise DevStreamsError(reason)
         if self._alone or Sentry.resizes != self._resizes:
             _wait(self._side, self._origin)
 

@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 import torch
 
+from devstreams._copies import gradients
 from devstreams._copies.checks import is_tiled
 from devstreams._copies.geometry import of_layout
 from devstreams._copies.methods import staging
@@ -49,8 +50,9 @@ def with_copy(
         # convert before the source is ready, or that give `dst` new memory and fill that.
         src = src.to(dst.dtype).contiguous()
         flat = dst.shape == src.shape and dst.is_contiguous()
-        if not flat or is_tiled(backend, dst) or is_tiled(backend, src):
-            src = src.to(dst.device, non_blocking=queued)
+        tiled = is_tiled(backend, dst) or is_tiled(backend, src)
+        if not flat or tiled or gradients.is_recorded(src):
+            src = gradients.sent(backend, src, dst.device, queued)
     dst.copy_(src, non_blocking=queued)
     return True
 

@@ -75,6 +75,20 @@ def test_a_later_record_does_not_overtake_a_wait(producer_kind):
     assert not event.query()
 
 
+@pytest.mark.parametrize("timed", [False, True])
+def test_dropping_an_event_does_not_overtake_its_record(timed):
+    direct, queued, event = KINDS["sync-launch"](), ds.Stream(0), ds.Event(0, enable_timing=timed)
+    with lagging_task_queue(LAG):
+        event.record(queued)
+        event.wait()
+        with direct:
+            del event
+            direct.record_event()
+    with queued:
+        assert torch.ones(4, device="npu:0").tolist() == [1] * 4
+    queued.synchronize()
+
+
 @pytest.mark.parametrize("index", [0, 1])
 def test_a_direct_call_on_native_handle_follows_queued_operators(index):
     stream = ds.Stream(index)
@@ -210,7 +224,7 @@ FAILURE = """
     spare = torch.npu.current_stream().record_event()
     stream.record_event().synchronize()
     torch.npu.set_compile_mode(jit_compile=True)
-    ctypes.CDLL("libascendcl.so").simSetTaskQueueLag(200_000)
+    ctypes.CDLL("libascendcl.so").simSetTaskQueueLag(0, 200_000)
     with stream:
         stream.record_event()
         x.tril()  # A legacy operator, which fails only when the queue reaches it.

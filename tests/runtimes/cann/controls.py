@@ -23,10 +23,12 @@ def has_graphs():
 
 
 @contextlib.contextmanager
-def lagging_task_queue(seconds):
-    """Each call that torch_npu's task queue starts meanwhile reaches the runtime this late."""
-    previous = simulator().simSetTaskQueueLag(int(seconds * 1e6))
+def lagging_task_queue(seconds, devices=(0, 1)):
+    """Each call that these devices' task queues start meanwhile reaches the runtime this late."""
+    set_lag = simulator().simSetTaskQueueLag
+    previous = {device: set_lag(device, int(seconds * 1e6)) for device in devices}
     try:
         yield
     finally:
-        simulator().simSetTaskQueueLag(previous)
+        for device, lag in previous.items():
+            set_lag(device, lag)

@@ -13,7 +13,7 @@ typedef struct {
 
 typedef struct {
     int device;
-    bool timed;
+    bool timed, destroyed;
     unsigned references; /* its owner, and each record that has yet to run */
     Mark mark;
     int64_t time_ns;
@@ -31,9 +31,21 @@ static void wait_for_mark(Mark mark) {
         wait_for_tasks(mark.stream, mark.tasks);
 }
 
+/* The last events to be destroyed keep their memory, so that a late call finds them marked. */
 static void release(Event *event) {
-    if (--event->references == 0)
-        free(event);
+    static Event *kept[4096];
+    static size_t count;
+    if (--event->references > 0)
+        return;
+    Event **oldest = &kept[count++ % (sizeof kept / sizeof *kept)];
+    free(*oldest);
+    *oldest = event;
+}
+
+/* core/src/common/runtime_handle_guard.cc, ValidateInnerObject. */
+static aclError check_exists(const Event *event) {
+    REQUIRE(!event->destroyed, ACL_ERROR_RT_INVALID_HANDLE, "the event has been destroyed");
+    return ACL_SUCCESS;
 }
 
 static void run_record(const void *arguments) {
@@ -88,6 +100,8 @@ aclError aclrtCreateEventWithFlag(aclrtEvent *handle, uint32_t flags) {
 aclError aclrtDestroyEvent(aclrtEvent handle) {
     Event *event = handle;
     HOLD(state_lock);
+    TRY(check_exists(event));
+    event->destroyed = true;
     if (event->shared)
         close(event->file);
     release(event);
@@ -100,6 +114,7 @@ aclError aclrtRecordEvent(aclrtEvent event_handle, aclrtStream stream_handle) {
     lag_task_queue();
     HOLD(state_lock);
     TRY(check_stream(stream));
+    TRY(check_exists(event));
     REQUIRE(event->device == stream->device, ACL_ERROR_RT_STREAM_CONTEXT,
             "an event of device %d is recorded on device %d", event->device, stream->device);
 
@@ -124,6 +139,7 @@ aclError aclrtStreamWaitEvent(aclrtStream stream_handle, aclrtEvent event_handle
     lag_task_queue();
     HOLD(state_lock);
     TRY(check_stream(stream));
+    TRY(check_exists(event));
     if (event->shared)
         return wait_for_shared(event->shared, stream);
     if (event->captured.graph)
@@ -141,6 +157,7 @@ aclError aclrtStreamWaitEvent(aclrtStream stream_handle, aclrtEvent event_handle
 }
 
 static aclError check_observable(const Event *event, const char *action) {
+    TRY(check_exists(event));
     if (event->captured.graph)
         return break_capture(event->captured.graph, ACL_ERROR_RT_EVENT_CAPTURED, action);
     return check_may_block(action);

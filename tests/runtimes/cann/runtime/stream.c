@@ -15,20 +15,21 @@ pthread_cond_t progress = PTHREAD_COND_INITIALIZER;
 static Stream *streams;
 static int32_t stream_counts[DEVICE_COUNT];
 
-static atomic_uint task_queue_lag_us;
+static atomic_uint task_queue_lag_us[DEVICE_COUNT];
 
-/* For tests: makes every call from torch_npu's task queue late. Returns the previous lag. */
-unsigned simSetTaskQueueLag(unsigned microseconds) {
-    return atomic_exchange(&task_queue_lag_us, microseconds);
+/* For tests: makes every call from the device's task queues late. Returns the previous lag. */
+unsigned simSetTaskQueueLag(int device, unsigned microseconds) {
+    return atomic_exchange(&task_queue_lag_us[device], microseconds);
 }
 
 __attribute__((constructor)) static void read_lag_from_environment(void) {
     const char *lag = getenv("CANN_SIM_QUEUE_LAG_US");
-    task_queue_lag_us = lag ? atoi(lag) : 0;
+    for (int device = 0; device < DEVICE_COUNT; device++)
+        task_queue_lag_us[device] = lag ? atoi(lag) : 0;
 }
 
 void lag_task_queue(void) {
-    unsigned lag = task_queue_lag_us;
+    unsigned lag = current_device == NO_DEVICE ? 0 : task_queue_lag_us[current_device];
     if (lag && is_task_queue_thread())
         usleep(lag);
 }
