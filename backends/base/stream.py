@@ -119,13 +119,17 @@ class StreamPrimitives(torch.Stream):
 
     def _follow(self, other: Any) -> None:
         """Makes later work wait for the work now on `other`, a stream of this backend."""
+        other._lead(self._wait)
+
+    def _lead(self, wait: Callable[[torch.Event], None]) -> None:
+        """Records a spare event, and lends it to `wait`."""
         try:
-            event = other._spare_events.pop()
+            event = self._spare_events.pop()
         except IndexError:
-            event = torch.Event(other.device)
-        other._record(event)
-        self._wait(event)
-        other._spare_events.append(event)
+            event = torch.Event(self.device)
+        self._record(event)
+        wait(event)
+        self._spare_events.append(event)
 
     def _loses_gradients(self, other: Any) -> str | None:
         """Why autograd's own waits between this stream and `other` do not hold, if they do not."""

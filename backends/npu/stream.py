@@ -213,22 +213,15 @@ class NpuStream(Stream, vendor.VendorStream):  # type: ignore[misc]
 
     def _follow(self, other: NpuStream) -> None:
         if other._index != self._index:
-            if self._capturing() or other._capturing():
-                raise DevStreamsError(_ACROSS_CAPTURE.format(self))
+            self._refuse_capture(other._capturing())
             if not self._backend.relay(other._index).connect(self, other):
                 other._drain()
             return
-        try:
-            event = other._spare_events.pop()
-        except IndexError:
-            event = torch.Event(other.device)
         captures = self._backend.captures
         beside_capture = captures.has_joined(other._shared) or captures.any_under_way(self._index)
         if beside_capture and not other._capturing():
             self._refuse_capture()
-        other._record(event)
-        self._queue_wait(event, torch.Event.wait, beside_capture)
-        other._spare_events.append(event)
+        other._lead(lambda event: self._queue_wait(event, torch.Event.wait, beside_capture))
 
     def _wait_here(self, event: torch.Event, wait: Call, captured: bool | None = None) -> None:
         """Queues a wait. `captured` is whether the record went into a graph, if that is known."""
@@ -237,8 +230,9 @@ class NpuStream(Stream, vendor.VendorStream):  # type: ignore[misc]
             self._refuse_capture()
         self._queue_wait(event, wait, beside_capture)
 
-    def _refuse_capture(self) -> None:
-        if self._capturing():
+    def _refuse_capture(self, captured: bool = False) -> None:
+        """`captured` is whether what it would wait for is in a capture."""
+        if captured or self._capturing():
             raise DevStreamsError(_ACROSS_CAPTURE.format(self))
 
     def _queue_wait(self, event: torch.Event, wait: Call, beside_capture: bool) -> None:
@@ -254,6 +248,5 @@ class NpuStream(Stream, vendor.VendorStream):  # type: ignore[misc]
 
     def _wait_across(self, source: int, wait: Callable[[NpuStream], None], captured: bool) -> bool:
         """Waits for an event of another device, or says that the host must."""
-        if captured or self._capturing():
-            raise DevStreamsError(_ACROSS_CAPTURE.format(self))
+        self._refuse_capture(captured)
         return self._backend.relay(source).pass_on(self, wait)
