@@ -147,6 +147,7 @@ class NpuBackend(Backend[NpuStream]):
         return self.pool_keys(index, 0, is_sync_launch=1)
 
     def is_sync_launch(self, key: Key) -> bool:
+        """Whether the stream's work skips the task queue."""
         stream_id, index, _ = key
         return bool(stream_id) and key in self.sync_launch_keys(index)
 
