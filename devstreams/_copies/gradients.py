@@ -63,8 +63,9 @@ def _send_back(backend: Backend, home: int, gradients: Any) -> tuple[torch.Tenso
 
 def refuse_if_unordered(stream: Stream, dst: torch.Tensor) -> None:
     """Makes a backward pass through the copy raise, if autograd cannot order it."""
-    current = stream._backend.current(stream.device_index)
-    if is_recorded(dst) and (reason := stream._loses_gradients(current)):
+    if not is_recorded(dst):
+        return
+    if reason := stream._loses_gradients(stream._backend.current(stream.device_index)):
         base = private.view_base(dst)
         node: Any = (dst if base is None else base).grad_fn
         node.register_prehook(functools.partial(_refuse, reason))

@@ -85,9 +85,8 @@ class Transfer(Branch[T]):
         return [
             item
             for item in leaves
-            if type(item) in containers.PLAIN
-            and item.layout is torch.strided
-            and not (item.is_nested or item.is_quantized or (tracked and item.requires_grad))
+            if _is_plain(item)
+            and not (item.is_quantized or (tracked and item.requires_grad))
             and (reads_devices or item.is_cpu or item.is_meta)
         ]
 
@@ -105,7 +104,7 @@ class Transfer(Branch[T]):
 
     def _changes_devices(self, item: Any) -> bool:
         """Whether it is a plain tensor on another of the backend's devices, with no direct way."""
-        if type(item) not in containers.PLAIN or item.layout is not torch.strided or item.is_nested:
+        if not _is_plain(item):
             return False
         across = item.device.type == self._device.type != "cpu" and item.device != self._device
         return across and not self._side._backend.copy_engine.limits.peers
@@ -150,6 +149,10 @@ def transfer(value: T, device: DeviceLike, *, stream: StreamLike | None = None) 
     if stream is not None:
         order_after_current(target)  # Pageable memory did not need it.
     return branch
+
+
+def _is_plain(item: Any) -> bool:
+    return type(item) in containers.PLAIN and item.layout is torch.strided and not item.is_nested
 
 
 def _moves_itself(item: object) -> bool:

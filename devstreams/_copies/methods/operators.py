@@ -50,8 +50,7 @@ def with_copy(
         # convert before the source is ready, or that give `dst` new memory and fill that.
         src = src.to(dst.dtype).contiguous()
         flat = dst.shape == src.shape and dst.is_contiguous()
-        tiled = is_tiled(backend, dst) or is_tiled(backend, src)
-        if not flat or tiled or gradients.is_recorded(src):
+        if gradients.is_recorded(src) or not flat or any(is_tiled(backend, x) for x in (dst, src)):
             src = gradients.sent(backend, src, dst.device, queued)
     dst.copy_(src, non_blocking=queued)
     return True
