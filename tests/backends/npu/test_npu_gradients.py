@@ -3,6 +3,8 @@
 import pytest
 import torch
 from runtimes.cann.controls import lagging_task_queue, simulator
+from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import devstreams as ds
 from devstreams.backends.npu import NpuStream
@@ -67,6 +69,41 @@ def test_so_do_the_gradients_of_gradients(leaf, move, late):
         for _ in range(3):
             [result] = torch.autograd.grad((result * result).sum(), leaf, create_graph=True)
     assert result.tolist() == pytest.approx([92160 * value**9 for value in range(8)])
+
+
+FEATURES = {
+    "plain": lambda model, x: model(x),
+    "autocast": lambda model, x: torch.autocast("npu", torch.float16)(model)(x),
+    "checkpoint": lambda model, x: checkpoint(model, x, use_reentrant=False),
+    "reentrant checkpoint": lambda model, x: checkpoint(model, x, use_reentrant=True),
+    "compile": lambda model, x: torch.compile(model, backend="aot_eager")(x),
+}
+
+
+@pytest.mark.parametrize("late", [0, 1])
+@pytest.mark.parametrize("move", ["nest", "transfer"])
+@pytest.mark.parametrize("feature", FEATURES)
+def test_a_model_on_two_devices_has_the_gradients_of_one(leaf, feature, move, late, request):
+    request.addfinalizer(torch.compiler.reset)
+    first, second = (nn.Sequential(nn.Linear(8, 8), nn.Tanh()).to("npu:0") for _ in range(2))
+
+    def gradients(between):
+        def model(x):  # A reentrant checkpoint must end on the device where it began.
+            return ds.transfer(second(between(first(x))), "npu:0").join()
+
+        first.zero_grad()
+        with ds.Stream(0) as side:
+            side.wait_stream(ds.default_stream(0))
+            result = FEATURES[feature](model, leaf[None] / 8)
+            with lagging_task_queue(LAG / 5, [late]):
+                stall(ds.current_stream(1), 0.05)
+                result.float().sum().backward()
+            return first[0].weight.grad.cpu()
+
+    wanted = gradients(lambda x: x)
+    second.zero_grad()
+    second.cpu().to(THERE)
+    assert torch.allclose(gradients(MOVES[move]), wanted)
 
 
 def forked(stream, x):
