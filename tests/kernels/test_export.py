@@ -1,5 +1,9 @@
 """`export` writes what docs/archive-format.md says, or nothing."""
 
+import ast
+import gc
+import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import archives
@@ -151,6 +155,23 @@ def test_bad_input_leaves_no_file(export, tmp_path, change, error, message):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.fixture
+def pauses_in_parsing():
+    """Lets other threads run in the middle of `ast.parse`, as a collection's finalizers do."""
+
+    def pause(phase, info):
+        if (caller := sys._getframe().f_back) and caller.f_code is ast.parse.__code__:
+            time.sleep(0.001)
+
+    thresholds = gc.get_threshold()
+    gc.set_threshold(100, 1000, 1000)
+    gc.callbacks.append(pause)
+    yield
+    gc.callbacks.remove(pause)
+    gc.set_threshold(*thresholds)
+
+
+@pytest.mark.usefixtures("pauses_in_parsing")
 def test_exports_to_one_file_at_the_same_time_all_arrive(export, tmp_path):
     export()
     names = [f"kernel{number}" for number in range(8)]

@@ -13,6 +13,7 @@ from devstreams._core.device import DeviceGuard
 from devstreams._core.errors import DevStreamsError
 from devstreams.backends.base import Backend, Binary, KernelLoader, LoadedBinary
 from devstreams.backends.base.targets import triton_target
+from devstreams.kernels._compile import parsing
 from devstreams.kernels._formats.description import refuse_unsupported
 from devstreams.kernels._formats.parameters import ALIGNMENT, Parameter
 
@@ -99,7 +100,8 @@ class Source:
         }
         gpu = GPUTarget(*triton_target(target))
         source = ASTSource(self.fn, types, constants, attributes)
-        compiled = triton.compile(source, target=gpu, options=dict(options))
+        with parsing.turn():
+            compiled = triton.compile(source, target=gpu, options=dict(options))
         metadata = compiled.metadata._asdict()
         refuse_unsupported(metadata)
         binary = Binary(

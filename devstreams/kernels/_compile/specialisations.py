@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 
+from devstreams.kernels._compile import parsing
 from devstreams.kernels._compile.compiler import Source, Specialisation
 from devstreams.kernels._formats.parameters import ALIGNMENT
 
@@ -181,7 +182,9 @@ def _compared_with_none(fn: Any, known: dict[int, set[str]]) -> set[str]:
     if id(fn) in known:
         return known[id(fn)]
     compared = known[id(fn)] = set()
-    for node in ast.walk(fn.parse()):
+    with parsing.turn():
+        tree = fn.parse()
+    for node in ast.walk(tree):
         found: list[ast.expr] = []
         if isinstance(node, ast.Compare):
             sides = [node.left, *node.comparators]
