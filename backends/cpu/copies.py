@@ -80,7 +80,7 @@ class CpuCopyEngine(CopyEngine):
         written, read = _blocks(dst, block, of_src=False), _blocks(src, block, of_src=True)
         count = max(1, _GATHER_BYTES // block.nbytes)
         # `take` and `put` are twice as quick on short rows, but copy all of an array with gaps.
-        gather = read.take if not axes and read.flags.c_contiguous else read.__getitem__
+        gather: Any = read.take if not axes and read.flags.c_contiguous else read.__getitem__
         puts = width > 16 and not axes and written.flags.c_contiguous
         for start in range(0, len(to), count):
             part = slice(start, start + count)

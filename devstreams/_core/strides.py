@@ -84,7 +84,7 @@ class Footprint(NamedTuple):
         if self.width <= (other.start - self.start) % period <= period - other.width:
             return False
         try:
-            return np.shares_memory(self._array(), other._array(), most_work)  # type: ignore[arg-type]
+            return np.shares_memory(self._array(), other._array(), most_work)
         except (RuntimeError, OverflowError):
             return True
 
