@@ -202,19 +202,25 @@ class TestRegistered:
                     return int(file.read().split()[1]) * os.sysconf("SC_PAGESIZE") >> 20
             ds.empty_pinned(33 << 20)
             time.sleep(1.5)
-            before, addresses = resident(), set()
+            before, most = resident(), 0
             host = ds.empty_pinned(300, 1 << 20, dtype=torch.uint8).fill_(1)
             print(host.is_pinned(), tuple(host.shape), 297 <= resident() - before <= 310)
             for _ in range(20):
                 host = ds.empty_pinned(300, 1 << 20, dtype=torch.uint8)
-                addresses.add(host.data_ptr())
-                ds.current_stream().synchronize(), time.sleep(0.01)
-            print(len(addresses) <= 4)
+                host[:, ::4096] = 1
+                most = max(most, resident() - before)
+                torch.get_device_module(ds.current_device()).synchronize()
+            print(most < 4 * 300)
             del host
+            def comes_back():  # New memory is zero. A busy host may free the old one first.
+                ds.empty_pinned(300, 1 << 20, dtype=torch.uint8)[0, 1] = 7
+                time.sleep(0.25)
+                return bool(ds.empty_pinned(300, 1 << 20, dtype=torch.uint8)[0, 1] == 7)
+            print(any(comes_back() for _ in range(20)))
             time.sleep(2)
             print(resident() - before < 20)
         """
-        assert run_python(program).split("\n") == ["True (300, 1048576) True", "True", "True"]
+        assert run_python(program).split("\n") == ["True (300, 1048576) True", *["True"] * 3]
 
     def test_a_forking_loader_reads_it_and_the_device_still_sees_the_parents_writes(
         self, run_python
